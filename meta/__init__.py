@@ -1,0 +1,1 @@
+"""Checks and output shapes, shared by the fake and the real kernels."""

@@ -1,0 +1,209 @@
+"""Checks, output shapes and fake kernels of flex_attention and its backward."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.meta.block_lists import MAX_LENGTH, BlockLists, check_list_shapes, fitted_lists
+from torch_npu_ext.meta.captures import checked_program
+from torch_npu_ext.mods.graph import Captures, Program
+from torch_npu_ext.mods.operations import DTYPES
+
+INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Arguments(NamedTuple):
+    """The arguments of the forward op, in the order of its schema."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mods: str
+    tensors: Sequence[Tensor]
+    ints: Sequence[int]
+    floats: Sequence[float]
+    block_lists: Sequence[Tensor]
+    block_grid: Sequence[int]
+    scale: float | None
+    route: str
+
+    @property
+    def captures(self) -> Captures:
+        return Captures(self.tensors, self.ints, self.floats)
+
+
+class Results(NamedTuple):
+    """Backward uses the last two. In lse a huge maximum, as from an additive mask, hides the sum."""
+
+    out: Tensor
+    lse: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+
+
+Gradients = tuple[Tensor, Tensor, Tensor, list[Tensor]]
+
+
+class AttentionCall(NamedTuple):
+    """Checked arguments, as real kernels take them."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    program: Program
+    captures: Captures
+    lists: BlockLists | None
+    scale: float
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The numbers of batch entries, heads, queries and keys."""
+        batches, heads, queries, _ = self.query.shape
+        return batches, heads, queries, self.key.shape[2]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def resolved_scale(scale: float | None, depth: int) -> float:
+    return 1 / math.sqrt(max(depth, 1)) if scale is None else scale
+
+
+def check_rank(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 4:
+        raise ValueError(
+            f"flex_attention: {name} has shape {tuple(tensor.shape)}. "
+            "Reshape it to [batch, heads, length, head_dim]."
+        )
+
+
+def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if query.dtype not in INPUT_DTYPES:
+        raise TypeError(
+            f"flex_attention: query is {query.dtype}. Use float32, bfloat16, float16 or float64."
+        )
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_rank(name, tensor)
+        if tensor.dtype != query.dtype:
+            raise TypeError(
+                f"flex_attention: {name} is {tensor.dtype} but query is {query.dtype}. "
+                "Convert them to one dtype, or call under torch.autocast."
+            )
+        if tensor.device != query.device:
+            raise ValueError(
+                f"flex_attention: {name} is on {tensor.device} but query is on {query.device}. "
+                "Move them to one device."
+            )
+    for what, dim, name, tensor, other_name, other in (
+        ("batch size", 0, "key", key, "query", query),
+        ("head_dim", 3, "key", key, "query", query),
+        ("batch size", 0, "value", value, "key", key),
+        ("head count", 1, "value", value, "key", key),
+        ("length", 2, "value", value, "key", key),
+    ):
+        if tensor.shape[dim] != other.shape[dim]:
+            raise ValueError(
+                f"flex_attention: {name} has {what} {tensor.shape[dim]} but {other_name} has "
+                f"{other.shape[dim]}. Make them equal; shapes are [batch, heads, length, head_dim]."
+            )
+    heads, kv_heads = query.shape[1], key.shape[1]
+    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"flex_attention: query has {heads} heads and key has {kv_heads}. "
+            "Give query a multiple of key's heads."
+        )
+
+
+def check_arguments(args: Arguments) -> Program:
+    check_inputs(args.query, args.key, args.value)
+    check_list_shapes(args.block_lists, args.block_grid, args.query)
+    program = checked_program(args.mods, args.captures, args.query.device)
+    if program.score and DTYPES[program.score[-1].dtype] != compute_dtype(args.query.dtype):
+        raise ValueError(
+            f"flex_attention: mods was recorded for {program.score[-1].dtype} scores, but query "
+            f"is {args.query.dtype}. Export the program again with inputs of this dtype."
+        )
+    return program
+
+
+def checked_call(args: Arguments) -> AttentionCall:
+    program = check_arguments(args)
+    query, key, value = args[:3]
+    if max(*query.shape[:3], key.shape[2]) > MAX_LENGTH:
+        raise ValueError(
+            f"flex_attention: query has shape {tuple(query.shape)} and key {tuple(key.shape)}, "
+            f"but each dimension is limited to {MAX_LENGTH}. Split the call."
+        )
+    lists = fitted_lists(args.block_lists, args.block_grid, query.shape[2], key.shape[2])
+    scale = resolved_scale(args.scale, query.shape[3])
+    return AttentionCall(query, key, value, program, args.captures, lists, scale)
+
+
+def check_backward_arguments(
+    args: Arguments, per_output: Sequence[Tensor], per_row: Sequence[Tensor], wanted: Sequence[int]
+) -> None:
+    query = args.query
+    for tensors, shape, dtype in (
+        (per_output, (*query.shape[:3], args.value.shape[3]), query.dtype),
+        (per_row, tuple(query.shape[:3]), compute_dtype(query.dtype)),
+    ):
+        for tensor in tensors:
+            if (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, dtype, query.device):
+                raise ValueError(
+                    f"flex_attention_backward: got {tensor.dtype} {tuple(tensor.shape)} on "
+                    f"{tensor.device} in place of {dtype} {shape} on {query.device}. "
+                    "Pass the forward op's results and gradients like them."
+                )
+    floating = {slot for slot, tensor in enumerate(args.tensors) if tensor.is_floating_point()}
+    if not floating.issuperset(wanted) or len(set(wanted)) != len(wanted):
+        raise ValueError(
+            f"flex_attention_backward: differentiated is {list(wanted)}. "
+            f"Name each of the floating-point tensors {sorted(floating)} at most once."
+        )
+
+
+def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
+    """Keeps a [batch, length, heads, head_dim] layout, so that merging heads needs no copy."""
+    batches, heads, length, own_depth = tensor.shape
+    depth = own_depth if depth is None else depth
+    if tensor.stride(1) < tensor.stride(2):
+        strides = (length * heads * depth, depth, heads * depth, 1)
+        return tensor.new_empty_strided((batches, heads, length, depth), strides)
+    return tensor.new_empty((batches, heads, length, depth))
+
+
+def empty_results(query: Tensor, value: Tensor) -> Results:
+    shape, dtype = query.shape[:3], compute_dtype(query.dtype)
+    statistics = (query.new_empty(shape, dtype=dtype) for _ in range(3))
+    return Results(empty_like_heads(query, value.shape[3]), *statistics)
+
+
+def empty_gradients(args: Arguments, differentiated: Sequence[int]) -> Gradients:
+    tensors = [args.tensors[slot].new_empty(args.tensors[slot].shape) for slot in differentiated]
+    query, key, value = map(empty_like_heads, args[:3])
+    return query, key, value, tensors
+
+
+def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    args = Arguments(*arguments)
+    check_arguments(args)
+    return tuple(empty_results(args.query, args.value))
+
+
+def fake_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    out: Tensor,
+    row_max: Tensor,
+    row_sum: Tensor,
+    differentiated: Sequence[int],
+    *arguments: Any,
+) -> Gradients:
+    args = Arguments(*arguments)
+    check_arguments(args)
+    check_backward_arguments(args, (grad_out, out), (grad_lse, row_max, row_sum), differentiated)
+    return empty_gradients(args, differentiated)

@@ -1,0 +1,162 @@
+"""npu_ext::flex_attention and its backward: schemas, kernels, autograd and autocast."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext import _torch_private
+from torch_npu_ext.meta import flex_attention as meta
+from torch_npu_ext.meta.flex_attention import Arguments
+from torch_npu_ext.ops.library import LIBRARY, define, register_autocast
+from torch_npu_ext.ops.routes import KERNELS, plan_route
+from torch_npu_ext.portable.tiles import shift_for
+
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, str mods, Tensor[] tensors, SymInt[] ints, "
+    "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route"
+)
+
+
+def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
+    args = Arguments(*arguments)
+    call = meta.checked_call(args)
+    route = plan_route(call.query.device, args.route)
+    if 0 in call.extents:
+        out, lse, row_max, row_sum = meta.empty_results(call.query, call.value)
+        return out.zero_(), lse.fill_(-torch.inf), row_max.fill_(-torch.inf), row_sum.zero_()
+    route.warn_if_unexpected()
+    return tuple(KERNELS[route.name].forward(call))
+
+
+def _backward_kernel(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    out: Tensor,
+    row_max: Tensor,
+    row_sum: Tensor,
+    differentiated: Sequence[int],
+    *arguments: Any,
+) -> meta.Gradients:
+    args = Arguments(*arguments)
+    call = meta.checked_call(args)
+    meta.check_backward_arguments(
+        args, (grad_out, out), (grad_lse, row_max, row_sum), differentiated
+    )
+    route = plan_route(call.query.device, args.route)
+    if 0 in call.extents:
+        query, key, value, tensors = meta.empty_gradients(args, differentiated)
+        return query.zero_(), key.zero_(), value.zero_(), [tensor.zero_() for tensor in tensors]
+    # A weight is exp(score - shift) * inverse_sum, and its score's gradient is
+    # weight * (grad_out . value - delta).
+    is_empty = row_sum == 0
+    delta = (grad_out.to(row_sum.dtype) * out).sum(-1) - grad_lse
+    inverse_sum = row_sum.reciprocal().masked_fill(is_empty, 0.0)
+    row_terms = torch.stack([shift_for(row_max), inverse_sum, delta.masked_fill(is_empty, 0.0)], -1)
+    gradients: meta.Gradients = KERNELS[route.name].backward(
+        call, grad_out, row_terms.contiguous(), tuple(differentiated)
+    )
+    return gradients
+
+
+flex_attention = define(
+    f"flex_attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward_kernel,
+    meta.fake_forward,
+)
+flex_attention_backward = define(
+    "flex_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor row_max, "
+    f"Tensor row_sum, int[] differentiated, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor[])",
+    _backward_kernel,
+    meta.fake_backward,
+)
+register_autocast(flex_attention, cast_first=3)
+register_autocast(flex_attention_backward, cast_first=0)
+
+
+def _refuse_forward_mode() -> NoReturn:
+    raise NotImplementedError(
+        "flex_attention: forward-mode derivatives (jvp, jacfwd, hessian) are not supported. "
+        "Use reverse mode: backward, grad, vjp or jacrev."
+    )
+
+
+class _FlexAttention(_torch_private.KernelFunction):
+    """Takes the differentiable tensors a second time, flat, for autograd to see."""
+
+    @staticmethod
+    def forward(ctx: Any, keyset: Any, args: Arguments, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with _torch_private.outer_transforms_recording():
+            out, lse, row_max, row_sum = _torch_private.below_autograd(
+                flex_attention, keyset, *args
+            )
+        ctx.mark_non_differentiable(row_max, row_sum)
+        ctx.save_for_backward(out, row_max, row_sum, *inputs, *args.block_lists)
+        ctx.constants = (args.mods, args.ints, args.floats, args.block_grid, args.scale, args.route)
+        return out, lse, row_max, row_sum
+
+    @staticmethod
+    @_torch_private.never_compiled
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, *_: Tensor) -> tuple[Any, ...]:
+        out, row_max, row_sum, query, key, value, *rest = ctx.saved_tensors
+        mods, ints, floats, *settings = ctx.constants
+        needed = ctx.needs_input_grad[5:]
+        tensors, block_lists = rest[: len(needed)], rest[len(needed) :]
+        differentiated = [slot for slot, is_needed in enumerate(needed) if is_needed]
+        *grad_inputs, grad_tensors = flex_attention_backward(
+            *(grad_out, grad_lse, out, row_max, row_sum, differentiated),
+            *(query, key, value, mods, tensors, ints, floats, block_lists, *settings),
+        )
+        by_slot = dict(zip(differentiated, grad_tensors, strict=True))
+        return None, None, *grad_inputs, *map(by_slot.get, range(len(tensors)))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_forward_mode()
+
+
+class _FlexAttentionBackward(_torch_private.KernelFunction):
+    """Refuses only when it is differentiated: torch.func.grad always builds this node."""
+
+    @staticmethod
+    def forward(ctx: Any, keyset: Any, args: tuple[Any, ...], *inputs: Tensor) -> tuple[Any, ...]:
+        with _torch_private.outer_transforms_recording():
+            *grads, grad_tensors = _torch_private.below_autograd(
+                flex_attention_backward, keyset, *args
+            )
+        return *grads, *grad_tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "flex_attention: second derivatives are not supported. "
+            "Detach the first gradient, or write this attention with matmul and softmax."
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_forward_mode()
+
+
+@_torch_private.never_compiled
+def _forward_with_autograd(keyset: Any, *arguments: Any) -> Any:
+    args = Arguments(*arguments)
+    inputs = (args.query, args.key, args.value, *args.tensors)
+    if not _torch_private.may_be_differentiated(inputs):
+        return _torch_private.below_autograd(flex_attention, keyset, *args)
+    return _torch_private.apply_kernel_function(_FlexAttention, keyset, args, *inputs)
+
+
+@_torch_private.never_compiled
+def _backward_with_autograd(keyset: Any, *args: Any) -> Any:
+    inputs = [leaf for leaf in _torch_private.tree_flatten(args)[0] if isinstance(leaf, Tensor)]
+    if not _torch_private.may_be_differentiated(inputs):
+        return _torch_private.below_autograd(flex_attention_backward, keyset, *args)
+    grads = _torch_private.apply_kernel_function(_FlexAttentionBackward, keyset, args, *inputs)
+    return *grads[:3], list(grads[3:])
+
+
+# With torch.library.register_autograd, torch.func.grad would raise and jvp would give zeros.
+LIBRARY.impl(flex_attention, _forward_with_autograd, "Autograd", with_keyset=True)
+LIBRARY.impl(flex_attention_backward, _backward_with_autograd, "Autograd", with_keyset=True)

@@ -1,0 +1,113 @@
+"""The private torch APIs that we need, other than Dynamo's (see attention/dynamo.py)."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.nn.attention import flex_attention as torch_flex
+from torch.utils import _pytree as pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An autograd.Function that can be an op's Autograd kernel. torch.func calls such a kernel once
+# for each of its levels, which the public Function refuses.
+KernelFunction = _SingleLevelFunction
+tree_flatten = pytree.tree_flatten
+tree_unflatten = pytree.tree_unflatten
+
+_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps Dynamo out of a function that runs after a graph break, and out of all it calls.
+
+    torch.compiler.disable does the same, but imports Dynamo, which takes seconds.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def autograd_function_being_applied(below: CodeType) -> str | None:
+    """The name of the autograd.Function whose `apply` is on the stack, below a call of `below`."""
+    name = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is below:
+            return name
+        if frame.f_code is _APPLY_CODE:
+            name = str(frame.f_locals["cls"].__name__)
+        frame = frame.f_back
+    return None
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)
+
+
+def may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return True
+    in_forward_mode = forward_ad._current_level >= 0
+    return in_forward_mode and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def apply_kernel_function(function: Any, *args: Any) -> Any:
+    if not inside_transform():
+        return function.apply(*args)
+    with enable_single_level_autograd_function():
+        return function.apply(*args)
+
+
+def below_autograd(op: Any, keyset: Any, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+@contextlib.contextmanager
+def outer_transforms_recording() -> Iterator[None]:
+    """Function.forward turns gradients off, also for the torch.func levels that come after it."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def inside_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def without_dispatch_key(name: str) -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the host may read it, which it may not while a graph is being traced."""
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return not (tracing or torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta)
+
+
+def is_recording_graph() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def assert_at_run_time(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def set_dq_write_order(mask: torch_flex.BlockMask, dq_kv_order: bool) -> None:
+    orders = torch_flex._compute_dq_write_order_from_block_mask(mask, dq_kv_order=dq_kv_order)
+    mask.dq_write_order, mask.dq_write_order_full = orders
+    mask.dq_kv_order_spt = dq_kv_order

@@ -1,0 +1,1 @@
+"""What users call: flex_attention, create_block_mask and explain."""

@@ -1,0 +1,108 @@
+"""Turns flex_attention's Python arguments into the operands of the op. Dynamo traces this file."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask
+
+from torch_npu_ext.meta.captures import check_plain
+from torch_npu_ext.meta.flex_attention import check_rank
+from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.ops.routes import AUTO
+
+# torch's other options are in capitals, and any may have a prefix.
+_TORCH_LOWERCASE_OPTIONS = (
+    *("num_warps", "num_stages", "kpack", "matrix_instr_nonkdim", "waves_per_eu"),
+    *("num_consumer_groups", "num_buffers_warp_spec"),
+)
+
+
+class Operands(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    block_lists: list[Tensor]
+    block_grid: list[int]
+    scale: float | None
+    route: str
+
+
+def prepare(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block_mask: BlockMask | None,
+    scale: float | None,
+    enable_gqa: bool,
+    kernel_options: Mapping[str, Any] | None,
+    mask_mod: Mod | None,
+) -> tuple[Mod | None, Operands]:
+    """The mask function, wherever it was given, and the operands."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_plain(name, tensor)
+        check_rank(name, tensor)
+    if not enable_gqa and query.shape[1] != key.shape[1]:
+        raise ValueError(
+            f"flex_attention: query has {query.shape[1]} heads but key has {key.shape[1]}. "
+            "Pass enable_gqa=True to share each key head among several query heads."
+        )
+    if scale is not None and not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat)):
+        raise TypeError(
+            f"flex_attention: scale is {type(scale).__name__}. "
+            "Pass a float, or multiply by a tensor inside score_mod."
+        )
+    lists: list[Tensor] = []
+    grid: list[int] = []
+    if block_mask is not None:
+        mask_mod, lists, grid = _unpacked(block_mask, mask_mod)
+    # As in torch, a masked call may share one batch entry of keys, such as a paged cache.
+    if mask_mod is not None and key.shape[0] == 1 == value.shape[0] and query.shape[0] != 1:
+        key, value = (t.expand(query.shape[0], -1, -1, -1) for t in (key, value))
+    return mask_mod, Operands(query, key, value, lists, grid, scale, _route(kernel_options))
+
+
+def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> None:
+    if return_aux is not None and not isinstance(return_aux, AuxRequest):
+        raise TypeError(
+            f"flex_attention: return_aux is {return_aux!r}. Pass an AuxRequest from "
+            "torch.nn.attention.flex_attention."
+        )
+    if return_lse and return_aux is not None:
+        raise ValueError(
+            "flex_attention: got both return_lse=True and return_aux. "
+            "Pass only return_aux=AuxRequest(lse=True)."
+        )
+
+
+def _unpacked(block_mask: BlockMask, mask_mod: Mod | None) -> tuple[Mod, list[Tensor], list[int]]:
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(
+            f"flex_attention: block_mask is {type(block_mask).__name__}. Pass a BlockMask, or a "
+            "function as mask_mod=, which may look a tensor up: lambda b, h, i, j: mask[i, j]."
+        )
+    if mask_mod is not None:
+        raise ValueError(
+            "flex_attention: got both block_mask and mask_mod. Pass one, and combine the "
+            "functions with torch.nn.attention.flex_attention.and_masks."
+        )
+    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
+    if block_mask.full_kv_num_blocks is not None and block_mask.full_kv_indices is not None:
+        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+    return block_mask.mask_mod, lists, [*block_mask.seq_lengths, *block_mask.BLOCK_SIZE]
+
+
+def _route(options: Mapping[str, Any] | None) -> str:
+    if options is None:
+        return AUTO
+    if not isinstance(options, Mapping):
+        raise TypeError(f"flex_attention: kernel_options is {options!r}. Pass a dict.")
+    for name in options:
+        bare = str(name).removeprefix("fwd_").removeprefix("bwd_")
+        if name != "route" and not bare.isupper() and bare not in _TORCH_LOWERCASE_OPTIONS:
+            raise ValueError(
+                f"flex_attention: kernel_options has the unknown key {name!r}. "
+                "Use 'route', or one of torch's options, which are accepted and have no effect."
+            )
+    return str(options.get("route", AUTO))

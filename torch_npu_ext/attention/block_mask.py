@@ -1,0 +1,110 @@
+"""create_block_mask, without the dense mask that torch's version builds on the way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from torch_npu_ext import _torch_private
+from torch_npu_ext._warnings import warn_once
+from torch_npu_ext.attention.dynamo import CallWithMods, call_traced
+from torch_npu_ext.meta.block_lists import FULL, HIDDEN, PARTIAL, BlockGrid
+from torch_npu_ext.meta.block_states import check_sizes
+from torch_npu_ext.meta.captures import check_plain
+from torch_npu_ext.mods.recording import OutsideClosedSet
+from torch_npu_ext.mods.tracer import Mod, trace
+from torch_npu_ext.ops.block_states import block_states
+from torch_npu_ext.portable.classify import classify_with
+from torch_npu_ext.portable.python_mods import MappedMod
+
+
+def create_block_mask(
+    mask_mod: Mod,
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | int | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
+) -> BlockMask:
+    """Returns the BlockMask that torch's create_block_mask does, in memory that is per block.
+
+    Pass None for `B` or `H` if the mask does not depend on it. `_compile` has no effect.
+    """
+    if not callable(mask_mod):
+        raise TypeError(
+            f"create_block_mask: mask_mod is {type(mask_mod).__name__}. "
+            "Pass a function of (b, h, q_idx, kv_idx)."
+        )
+    block_size = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE,) * 2
+    if len(block_size) != 2:
+        raise ValueError(f"create_block_mask: BLOCK_SIZE is {BLOCK_SIZE}. Pass one or two ints.")
+    sizes = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN, *block_size]
+    check_sizes(sizes)
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    like = torch.empty((), device=device)
+
+    if torch.compiler.is_dynamo_compiling():
+        states = call_traced(_TRACED, None, mask_mod, (like, sizes), like.dtype, like.device)
+    else:
+        states = _classify(None, mask_mod, like, sizes)
+
+    partial = states == PARTIAL if separate_full_blocks else states != HIDDEN
+    full = states == FULL if separate_full_blocks else None
+    by_query: Any = (*_as_lists(partial), *_as_lists(full))
+    by_key: Any = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
+    mask = BlockMask((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)  # type: ignore[call-arg]
+    if compute_dq_write_order:
+        _torch_private.set_dq_write_order(mask, dq_kv_order)
+    return mask
+
+
+def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """For each row, the count of marked blocks, and all columns with the marked ones first."""
+    if blocks is None:
+        return None, None
+    # Counting places each column, several times faster than a stable sort.
+    blocks = blocks.contiguous()
+    marked_so_far = blocks.cumsum(-1, dtype=torch.int32)
+    counts = blocks.sum(-1, dtype=torch.int32)
+    columns = torch.arange(blocks.shape[-1], dtype=torch.int32, device=blocks.device)
+    places = torch.where(blocks, marked_so_far - 1, counts[..., None] + columns - marked_so_far)
+    return counts, torch.zeros_like(places).scatter(-1, places.long(), columns.expand(places.shape))
+
+
+@_torch_private.never_compiled
+def _classify(_score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]) -> Tensor:
+    try:
+        mods, captures = trace(None, mask_mod, torch.float32, like.device)
+    except OutsideClosedSet as outside:
+        warn_once(
+            f"create_block_mask: evaluating the mask with slower ATen tiles, because {outside}, "
+            "which is outside the closed set of scalar operations."
+        )
+    else:
+        for tensor in captures.tensors:
+            check_plain("a tensor that a mod captures", tensor)
+        states: Tensor = block_states(like, mods, *captures, sizes)
+        return states
+
+    def visible(indices: dict[str, Tensor]) -> Tensor:
+        mapped = MappedMod("mask_mod", mask_mod)
+        allowed, fault = mapped(indices)
+        mapped.raise_on(fault & allowed, indices)
+        return allowed
+
+    grid = BlockGrid(*map(int, sizes[2:]))
+    states = like.new_zeros((sizes[0], sizes[1], grid.rows, grid.columns), dtype=torch.uint8)
+    if states.numel():
+        with torch.no_grad():
+            classify_with(visible, grid, states)
+    return states
+
+
+_TRACED = CallWithMods("npu_ext_block_states", _classify)

@@ -1,0 +1,80 @@
+"""Lets Dynamo trace a call that takes mods.
+
+Dynamo cannot follow the recorder. Instead it sees a higher-order op, which it handles as it does
+torch's flex_attention: each mod becomes a graph module, with its captures lifted to arguments.
+Calling the op then records those modules like any other mod, so the graphs that reach a backend
+hold only our custom ops.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch._ops import HigherOrderOperator
+
+from torch_npu_ext import _torch_private
+from torch_npu_ext.mods.tracer import Mod
+
+_VARIABLES_MODULE = "torch._dynamo.variables.higher_order_ops"
+
+
+class CallWithMods(HigherOrderOperator):
+    """Calls `body(score_mod, mask_mod, *operands)`."""
+
+    def __init__(self, name: str, body: Callable[..., Any]) -> None:
+        super().__init__(name)
+        self._body = body
+        wrapt.register_post_import_hook(self._introduce_to_dynamo, _VARIABLES_MODULE)
+
+    def _introduce_to_dynamo(self, variables: Any) -> None:
+        variables._hop_name_to_variable_class[self.name()] = (
+            variables.FlexAttentionHigherOrderVariable
+        )
+
+    @_torch_private.never_compiled
+    def __call__(  # The positions are those of torch's flex_attention op.
+        self,
+        score_like: torch.Tensor,
+        operands: tuple[Any, ...],
+        _value: None,
+        score_mod: Mod,
+        ends_in_mask_mod: tuple[Mod],
+        _scale: None,
+        _options: None,
+        score_captures: tuple[Any, ...] = (),
+        mask_captures: tuple[Any, ...] = (),
+    ) -> Any:
+        score, mask = _bound(score_mod, score_captures), _bound(ends_in_mask_mod[-1], mask_captures)
+        return self._body(score, mask, *operands)
+
+
+def _bound(mod: Mod, captures: tuple[Any, ...]) -> Mod:
+    # A graph module's __call__ prints each exception that passes, and OutsideClosedSet is routine.
+    function = mod.forward if isinstance(mod, torch.fx.GraphModule) else mod
+    return (lambda *inputs: function(*inputs, *captures)) if captures else function
+
+
+def _unchanged_score(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return score
+
+
+def _everything(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return b.new_ones((), dtype=torch.bool)
+
+
+def call_traced(
+    op: CallWithMods,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    operands: tuple[Any, ...],
+    score_dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    # If the score did not require grad, Dynamo would inline the forward of an autograd.Function
+    # inside the mod, and drop its backward.
+    needs_grad = score_mod is not None and torch.is_grad_enabled()
+    score_like = torch.empty((), dtype=score_dtype, device=device, requires_grad=needs_grad)
+    score_mod = _unchanged_score if score_mod is None else score_mod
+    mask_mod = _everything if mask_mod is None else mask_mod
+    return op(score_like, operands, None, score_mod, (mask_mod,), None, None)

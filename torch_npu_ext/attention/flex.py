@@ -1,0 +1,149 @@
+"""flex_attention: records the mods and calls the op."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+
+from torch_npu_ext import _torch_private
+from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
+from torch_npu_ext.attention.dynamo import CallWithMods, call_traced
+from torch_npu_ext.meta import flex_attention as meta
+from torch_npu_ext.meta.block_lists import check_list_shapes, fitted_lists
+from torch_npu_ext.meta.captures import check_plain
+from torch_npu_ext.mods.recording import OutsideClosedSet
+from torch_npu_ext.mods.tracer import Mod, trace
+from torch_npu_ext.ops import flex_attention as ops
+from torch_npu_ext.ops.library import autocast_input
+from torch_npu_ext.ops.routes import plan_route
+from torch_npu_ext.portable import python_attention
+from torch_npu_ext.portable.python_attention import PythonCall
+
+
+@overload
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = ...,
+    block_mask: BlockMask | None = ...,
+    scale: float | None = ...,
+    enable_gqa: bool = ...,
+    return_lse: Literal[False] = ...,
+    kernel_options: Mapping[str, Any] | None = ...,
+    *,
+    return_aux: None = ...,
+    mask_mod: Mod | None = ...,
+) -> Tensor: ...
+@overload
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = ...,
+    block_mask: BlockMask | None = ...,
+    scale: float | None = ...,
+    enable_gqa: bool = ...,
+    return_lse: bool = ...,
+    kernel_options: Mapping[str, Any] | None = ...,
+    *,
+    return_aux: AuxRequest | None = ...,
+    mask_mod: Mod | None = ...,
+) -> Any: ...
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+    mask_mod: Mod | None = None,
+) -> Any:
+    """Computes softmax(score_mod(query @ key.T * scale)) @ value over the visible keys.
+
+    The arguments are those of torch's flex_attention, plus `mask_mod`.
+
+    Args:
+        query: `[B, H, Sq, D]`.
+        key: `[B, Hkv, Skv, D]`.
+        value: `[B, Hkv, Skv, Dv]`.
+        score_mod: `(score, b, h, q_idx, kv_idx) -> score`, on 0-dim tensors.
+        block_mask: Unlisted blocks are hidden, and full blocks skip its mask_mod.
+        scale: `1 / sqrt(D)` by default.
+        enable_gqa: Lets `H` be a multiple of `Hkv`.
+        return_lse: Returns `(out, lse)`.
+        kernel_options: `{"route": "cpp" | "portable"}` forces a route.
+        return_aux: Returns `(out, AuxOutput)`.
+        mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. In place of `block_mask`.
+
+    Returns:
+        `[B, H, Sq, Dv]`. `lse` and `max_scores` are `[B, H, Sq]` in float32 (float64 for
+        float64 inputs) and in natural log. A row that sees nothing has output 0 and lse -inf.
+    """
+    check_outputs_wanted(return_lse, return_aux)
+    mask_mod, operands = prepare(
+        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod
+    )
+    if torch.compiler.is_dynamo_compiling():
+        dtype = meta.compute_dtype(query.dtype)
+        results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype, query.device)
+    else:
+        results = _attend(score_mod, mask_mod, *operands)
+    out, lse, max_scores = results
+    if return_aux is not None:
+        return out, AuxOutput(
+            lse=lse if return_aux.lse else None,
+            max_scores=max_scores if return_aux.max_scores else None,
+        )
+    return (out, lse) if return_lse else out
+
+
+def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> meta.Arguments:
+    """Raises OutsideClosedSet if the op cannot take these mods."""
+    query = operands.query
+    mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
+    for tensor in captures.tensors:
+        check_plain("a tensor that a mod captures", tensor)
+    return meta.Arguments(*operands[:3], mods, *captures, *operands[3:])
+
+
+def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> PythonCall:
+    """Does for mods outside the closed set what the op does on arrival."""
+    query, key, value = map(autocast_input, operands[:3])
+    meta.check_inputs(query, key, value)
+    check_list_shapes(operands.block_lists, operands.block_grid, query)
+    lists = fitted_lists(operands.block_lists, operands.block_grid, query.shape[2], key.shape[2])
+    scale = meta.resolved_scale(operands.scale, query.shape[3])
+    return PythonCall(query, key, value, score_mod, mask_mod, lists, scale)
+
+
+@_torch_private.never_compiled
+def _attend(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[Tensor, ...]:
+    operands = Operands(*values)
+    try:
+        arguments = op_arguments(score_mod, mask_mod, operands)
+    except OutsideClosedSet as error:
+        outside = str(error)
+    else:
+        return tuple(ops.flex_attention(*arguments)[:3])
+
+    call = python_call(score_mod, mask_mod, operands)
+    device = call.query.device
+    plan_route(device, operands.route, outside).warn_if_unexpected()
+    if any(size == 0 for size in (*call.query.shape[:3], call.key.shape[2])):
+        return _attend(None, None, *operands)
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    casting = has_autocast and torch.is_autocast_enabled(device.type)
+    with torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext():
+        return python_attention.attend(call)
+
+
+_TRACED = CallWithMods("npu_ext_flex_attention", _attend)

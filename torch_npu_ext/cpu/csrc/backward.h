@@ -1,0 +1,203 @@
+// The backward kernel. It recomputes the weights, one tile of keys at a time.
+//
+// Nothing is added atomically, so the results are the same from run to run. A job owns the
+// gradients of its keys and values. Those of the queries have one copy for each split of a head's
+// keys, and those of captured tensors one for each task. Python sums the copies.
+
+struct BackwardCall {
+  Runtime runtime;
+  Attention attention;
+  View<const Stored::Raw, 4> grad_out;
+  View<const Real, 4> row_terms;  // [batch, head, query, (shift, 1 / sum, delta)]
+  View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole panels]
+  View<Stored::Raw, 4> grad_key, grad_value;
+  i64 tasks;
+  i64 tasks_own_heads;  // then tasks share one copy of each captured tensor's gradient
+  CaptureGradients capture_gradients;
+  Captures captures;
+};
+
+constexpr int kBandGroups = 16, kBandRows = kBandGroups * kGroupRows;
+
+class BackwardWorker {
+ public:
+  BackwardWorker(const BackwardCall& call, const BlockMap& map)
+      : call_(call),
+        in_(call.attention),
+        map_(map),
+        depth_(round_up(in_.depth(), kPanel)),
+        width_(round_up(in_.value_depth(), kPanel)),
+        visibility_(call.runtime, call.captures, map),
+        arena_(call.runtime, [&](Arena& arena) {
+          arena.take(packed_key_columns_, kTileKeys * depth_);
+          arena.take(packed_key_rows_, kTileKeys * depth_);
+          arena.take(packed_value_columns_, kTileKeys * width_);
+          arena.take(packed_queries_, kBandRows * depth_);
+          arena.take(packed_grad_out_, kBandRows * width_);
+          arena.take(weights_, kBandRows * kScoreStride);
+          arena.take(grad_scores_, kBandRows * kScoreStride);
+          arena.take(grad_keys_, kTileKeys * depth_);
+          arena.take(grad_values_, kTileKeys * width_);
+        }) {
+    for (Real& one : ones_) one = 1;
+  }
+
+  bool failed() const { return arena_.failed(); }
+
+  void run_job(i64 batch, i64 kv_head, i64 split, i64 copy) {
+    kv_head_ = kv_head, split_ = split, copy_ = copy;
+    const MaskedKeys& tile = visibility_.keys;
+    for (i64 first = split * kTileKeys; first < in_.keys(); first += call_.grad_query.size[0] * kTileKeys) {
+      visibility_.move_to(batch, first, in_.keys());
+      key_columns_ = {};
+      clear(grad_keys_, tile.count * depth_);
+      clear(grad_values_, tile.count * width_);
+      for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
+        for (i64 query = 0; query < in_.queries(); query += kBandRows) {
+          visit_band(head, query, lesser<i64>(kBandRows, in_.queries() - query));
+        }
+      }
+      for (i64 k = 0; k < tile.count; ++k) {
+        write_row<Stored>(call_.grad_key.at(batch, kv_head, first + k), grad_keys_ + k * depth_, in_.depth(), 1);
+        write_row<Stored>(call_.grad_value.at(batch, kv_head, first + k), grad_values_ + k * width_,
+                          in_.value_depth(), 1);
+      }
+    }
+  }
+
+ private:
+  void visit_band(i64 head, i64 first_query, int rows) {
+    const MaskedKeys& tile = visibility_.keys;
+    // The rows at which the block changes are enough to rule a band out.
+    int samples = 0;
+    const i64 last_query = first_query + rows - 1;
+    for (i64 q = first_query; q < last_query; q = (q / in_.q_block + 1) * in_.q_block) {
+      rows_[samples++] = {head, q, map_.states(tile.batch, head, q)};
+    }
+    rows_[samples++] = {head, last_query, map_.states(tile.batch, head, last_query)};
+    if (!visibility_.may_see(rows_, samples)) return;
+    for (int r = 0; r < rows; ++r) rows_[r] = {head, first_query + r, map_.states(tile.batch, head, first_query + r)};
+
+    Right queries{}, grad_out{};
+    Span spans[kBandGroups];
+    for (int r = 0; r < rows; r += kGroupRows) {
+      const int count = lesser(kGroupRows, rows - r);
+      const Span span = spans[r / kGroupRows] = visibility_.narrow(rows_ + r, count);
+      if (span.keys() < kTileKeys) {
+        clear(weights_ + r * kScoreStride, count * kScoreStride);
+        clear(grad_scores_ + r * kScoreStride, count * kScoreStride);
+      }
+      if (span.empty()) continue;
+      if (!key_columns_.data) pack_tile();
+      if (!queries.data) {
+        queries = pack_rows(Rows(in_.query, tile.batch, head, first_query, rows), in_.scale, packed_queries_);
+        grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_query, rows), 1, packed_grad_out_);
+      }
+      visit_group(r, count, span);
+    }
+    if (!queries.data) return;
+
+    for (int key = 0; key < tile.count; key += kGroupRows) {
+      const int count = lesser(kGroupRows, tile.count - key);
+      const auto misses = [&](int group) {
+        const Span span = spans[group];
+        return span.empty() || span.first_key() >= key + count || span.first_key() + span.keys() <= key;
+      };
+      int first = 0, last = ceil_div(rows, kGroupRows);
+      while (first < last && misses(first)) ++first;
+      while (first < last && misses(last - 1)) --last;
+      if (first == last) continue;
+      const int top = first * kGroupRows, steps = lesser(last * kGroupRows, rows) - top;
+      const int corner = top * kScoreStride + key;
+      multiply(count, {weights_ + corner, 1, kScoreStride}, grad_out.from_step(top), steps,
+               {grad_values_ + key * width_, width_, width_, ones_});
+      multiply(count, {grad_scores_ + corner, 1, kScoreStride}, queries.from_step(top), steps,
+               {grad_keys_ + key * depth_, depth_, depth_, ones_});
+    }
+  }
+
+  void pack_tile() {
+    const MaskedKeys& tile = visibility_.keys;
+    const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
+    columns_.prepare(call_.captures, tile.batch, tile.first);
+    key_columns_ = pack_transposed(keys, packed_key_columns_);
+    key_rows_ = pack_panels(keys, in_.scale, packed_key_rows_);
+    value_columns_ =
+        pack_transposed(Rows(in_.value, tile.batch, kv_head_, tile.first, tile.count), packed_value_columns_);
+  }
+
+  void visit_group(int first_row, int count, Span span) {
+    const MaskedKeys& tile = visibility_.keys;
+    const int key = span.first_key(), corner = first_row * kScoreStride + key;
+    multiply(count, {packed_queries_ + first_row * depth_, depth_, 1}, key_columns_.from_column(key), in_.depth(),
+             {weights_ + corner, kScoreStride, span.keys(), nullptr});
+    multiply(count, {packed_grad_out_ + first_row * width_, width_, 1}, value_columns_.from_column(key),
+             in_.value_depth(), {grad_scores_ + corner, kScoreStride, span.keys(), nullptr});
+    for (int r = 0; r < count; ++r) {
+      differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
+    }
+    const QueryRow& top = rows_[first_row];
+    const i64 stride = call_.grad_query.stride[3];
+    multiply(count, {grad_scores_ + corner, kScoreStride, 1}, key_rows_.from_step(key),
+             lesser(span.keys(), tile.count - key),
+             {call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride, stride, depth_, ones_});
+  }
+
+  // Turns a row's scores into weights, and the weights' gradients into the scores'.
+  NOINLINE void differentiate_row(int r, Span span, const Bool* visible) {
+    const i64 batch = visibility_.keys.batch;
+    const Real* terms = call_.row_terms.at(batch, rows_[r].head, rows_[r].index);
+    const RealV shift = splat<RealV>(terms[0]), inverse_sum = splat<RealV>(terms[1]), delta = splat<RealV>(terms[2]);
+    RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
+    RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
+    Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
+    for (int v = span.first; v < span.last; ++v) {
+      Bool reported_by_forward;
+      const RealV score = weights[v], excess = mod.value(v, score, reported_by_forward) - shift;
+      // The forward kernel may have summed this score in another order, and found it lower.
+      RealV weight = softmax_exp(-vector_max(RealV{}, -excess)) * inverse_sum;
+      if (visible) weight = select(visible[v], weight, RealV{});
+      // Where the weight is 0 the mod's derivative may be infinite, and must not count.
+      const Bool active = op_ne(weight, RealV{});
+      const RealV grad = mod.backward(v, score, weight * (grads[v] - delta), active, call_.capture_gradients, copy_);
+      weights[v] = weight;
+      grads[v] = select(active, grad, RealV{});
+    }
+    mod.finish(call_.capture_gradients, copy_);
+  }
+
+  const BackwardCall& call_;
+  const Attention& in_;
+  const BlockMap& map_;
+  const i64 depth_, width_;
+  i64 kv_head_, split_, copy_;
+  Visibility visibility_;
+  Score::Columns columns_;
+  QueryRow rows_[kBandRows];
+  Real ones_[kGroupRows];
+  Right key_columns_, key_rows_, value_columns_;
+  Real *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_;
+  Real *weights_, *grad_scores_, *grad_keys_, *grad_values_;
+  Arena arena_;
+};
+
+ENTRY_POINT(const BackwardCall& call) {
+  const Attention& in = call.attention;
+  const BlockMap map(call.runtime, in);
+  if (call.runtime.report->failure) return;
+  const i64 splits = call.grad_query.size[0], jobs = in.batches() * in.kv_heads() * splits;
+
+  Tasks tasks{call.tasks};
+  run_on_threads(call.runtime, tasks.count, [&] {
+    BackwardWorker worker(call, map);
+    for (i64 task; !worker.failed() && tasks.take(task);) {
+      if (call.tasks_own_heads) {
+        for (i64 batch = 0; batch < in.batches(); ++batch) worker.run_job(batch, task, 0, 0);
+        continue;
+      }
+      for (i64 job = task; job < jobs; job += tasks.count) {
+        worker.run_job(job / splits / in.kv_heads(), job / splits % in.kv_heads(), job % splits, task);
+      }
+    }
+  });
+}

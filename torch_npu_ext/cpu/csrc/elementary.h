@@ -1,0 +1,82 @@
+// The elementary functions that are worth a vector form. The others call libm lane by lane.
+
+template <class T> struct FloatLayout;
+template <> struct FloatLayout<float> {
+  static constexpr int kMantissaBits = 23, kBias = 127;
+  // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+  static constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
+  static constexpr float kNegligibleLog = -70;
+};
+template <> struct FloatLayout<double> {
+  static constexpr int kMantissaBits = 52, kBias = 1023;
+  static constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
+  static constexpr double kNegligibleLog = -600;
+};
+
+constexpr double inverse_factorial(int n) { return n == 0 ? 1.0 : inverse_factorial(n - 1) / n; }
+
+template <int Power, int Last, class V> INLINE V taylor_tail(V r) {
+  constexpr Element<V> coefficient = inverse_factorial(Power);
+  if constexpr (Power == Last) return splat<V>(coefficient);
+  else return taylor_tail<Power + 1, Last>(r) * r + coefficient;
+}
+
+// (exp(r) - 1) / r for |r| <= ln(2) / 2, to the precision of the type.
+template <class V> INLINE V exp_slope(V r) {
+  return taylor_tail<1, sizeof(Element<V>) == 4 ? 7 : 13>(r);
+}
+
+// x = n ln 2 + rest
+template <class V> struct Reduced {
+  using T = Element<V>;
+  using Layout = FloatLayout<T>;
+  // Adding this rounds to an integer, which lands in the low bits with the exponent's bias on it.
+  static constexpr T kRounder = T(i64{3} << (Layout::kMantissaBits - 1)) + Layout::kBias;
+
+  V rounded, rest;
+
+  INLINE explicit Reduced(V x) : rounded(x * T(1.44269504088896340736) + kRounder) {
+    const V n = rounded - kRounder;
+    rest = x - n * Layout::kLn2High - n * Layout::kLn2Low;
+  }
+  INLINE V two_to_the_n() const { return (V)((Bits<V>)rounded << Layout::kMantissaBits); }
+};
+
+// exp(x) for x <= 0. Weights too small to matter become exactly 0: as subnormals they would slow
+// the matrix products down.
+INLINE RealV softmax_exp(RealV x) {
+  const Reduced<RealV> reduced(x);
+  const RealV value = (exp_slope(reduced.rest) * reduced.rest + 1) * reduced.two_to_the_n();
+  return (RealV)((Bool)value & ~convert<Bool>(x < FloatLayout<Real>::kNegligibleLog));
+}
+
+// exp(rest) * 2^n, in two steps, since 2^n alone may overflow or be subnormal.
+INLINE F32 scaled_exp(F32 rest, F32 n) {
+  const I32 whole = convert<I32>(n), half = whole >> 1;
+  return (exp_slope(rest) * rest + 1) * (F32)((half + 127) << 23) * (F32)((whole - half + 127) << 23);
+}
+
+// Keeps NaN.
+INLINE F32 clamped(F32 x, float limit) {
+  const F32 high = splat<F32>(limit), above = vector_max(-high, x);
+  return high < above ? high : above;
+}
+
+INLINE F32 vector_exp(F32 x) {
+  const Reduced<F32> reduced(clamped(x, 110));
+  return scaled_exp(reduced.rest, reduced.rounded - reduced.kRounder);
+}
+
+INLINE F32 vector_exp2(F32 x) {
+  x = clamped(x, 160);
+  const F32 n = (x + Reduced<F32>::kRounder) - Reduced<F32>::kRounder;
+  return scaled_exp((x - n) * 0.69314718056f, n);
+}
+
+// Through expm1, which keeps the relative error small near 0, where soft-capping works.
+INLINE F32 vector_tanh(F32 x) {
+  const Reduced<F32> reduced(clamped(x + x, 20));
+  const F32 scale = reduced.two_to_the_n();
+  const F32 expm1 = exp_slope(reduced.rest) * reduced.rest * scale + (scale - 1);
+  return expm1 / (expm1 + 2);
+}

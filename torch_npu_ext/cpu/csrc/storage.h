@@ -1,0 +1,58 @@
+// Reading and writing the element types that tensors hold.
+
+template <class T> struct Plain {
+  using Raw = T;
+  static INLINE Vec<T> decode(Vec<T> raw) { return raw; }
+  static INLINE Vec<T> encode(Vec<T> value) { return value; }
+};
+
+struct BFloat16 {
+  using Raw = u16;
+  static INLINE F32 decode(Vec<u16> raw) { return (F32)(convert<Vec<u32>>(raw) << 16); }
+  static INLINE Vec<u16> encode(F32 value) {
+    const Vec<u32> bits = (Vec<u32>)value;
+    const Vec<u32> nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return convert<Vec<u16>>(value != value ? splat<Vec<u32>>(0x7fc0) : nearest_even);
+  }
+};
+
+// In integer arithmetic, since not every target or compiler has a vector conversion.
+struct Float16 {
+  using Raw = u16;
+  static constexpr i32 kRebias = (127 - 15) << 23;
+  static INLINE F32 decode(Vec<u16> raw) {
+    const I32 bits = convert<I32>(raw), size = bits & 0x7fff;
+    I32 wide = (size << 13) + kRebias;
+    wide = size >= 0x7c00 ? wide | 0x7f800000 : wide;
+    wide = size < 0x0400 ? (I32)(convert<F32>(size) * 0x1p-24f) : wide;
+    return (F32)(wide | ((bits & 0x8000) << 16));
+  }
+  static INLINE Vec<u16> encode(F32 value) {
+    const I32 bits = (I32)value, size = bits & 0x7fffffff;
+    I32 half = (size - kRebias + 0xfff + ((size >> 13) & 1)) >> 13;
+    // Beside 0.5 a float's last place is worth 2^-24, the step between subnormal halves.
+    const I32 subnormal = (I32)((F32)size + 0.5f) - 0x3f000000;
+    half = (F32)size < 0x1p-14f ? subnormal : half;
+    half = (F32)size >= 65520.0f ? splat<I32>(0x7c00) : half;
+    half = value != value ? splat<I32>(0x7e00) : half;
+    return convert<Vec<u16>>(half | ((bits >> 16) & 0x8000));
+  }
+};
+
+// Lanes from `count` on are 0.
+template <class Format>
+NOINLINE RealV read_strided(const typename Format::Raw* from, i64 stride, i64 count) {
+  Vec<typename Format::Raw> raw{};
+  for (i64 lane = 0; lane < lesser<i64>(count, kLanes); ++lane) raw[lane] = from[lane * stride];
+  return Format::decode(raw);
+}
+
+// Writes `count` values, times `factor`, to consecutive elements.
+template <class Format>
+NOINLINE void write_row(typename Format::Raw* to, const Real* from, i64 count, Real factor) {
+  for (i64 at = 0; at < count; at += kLanes) {
+    const auto raw = Format::encode(load(from + at) * factor);
+    if (at + kLanes <= count) store(to + at, raw);
+    else for (i64 lane = 0; at + lane < count; ++lane) to[at + lane] = raw[lane];
+  }
+}

@@ -1,0 +1,166 @@
+"""attn_implementation="npu_ext" for Hugging Face transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.meta.block_lists import MAX_LENGTH
+from torch_npu_ext.mods.tracer import Mod
+
+# transformers gives meaning to names that contain "flex_attention", "flash", "sdpa" or "/".
+NAME = "npu_ext"
+
+
+def register_transformers() -> None:
+    """Lets models load with `attn_implementation="npu_ext"`. Calling it again is harmless."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+    except ModuleNotFoundError as missing:
+        if missing.name != "transformers":
+            raise
+        raise ModuleNotFoundError(
+            "register_transformers: transformers is not installed. "
+            "Install this package's hf extra, or run: pip install transformers",
+            name=missing.name,
+        ) from None
+    AttentionInterface.register(NAME, attention)
+    # Without this a model builds no mask at all, and silently loses causality and padding.
+    AttentionMaskInterface.register(NAME, mask)
+
+
+def mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any],
+    q_offset: int | Tensor = 0,
+    kv_offset: int | Tensor = 0,
+    attention_mask: Tensor | None = None,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> BlockMask:
+    """A BlockMask of one partial block. Kernels skip hidden tiles from the function alone."""
+    # A static cache advances its offsets in place, before the layers use this mask.
+    first_query = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
+    first_key = kv_offset.clone() if isinstance(kv_offset, Tensor) else kv_offset
+    if attention_mask is not None:
+        # Keys beyond the padding mask are the unfilled end of a cache.
+        positions = torch.arange(kv_length, device=device) + first_key
+        known = attention_mask.shape[-1]
+        attention_mask = attention_mask[:, positions.clamp(max=known - 1)] & (positions < known)
+    is_token = attention_mask
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        visible: Tensor = mask_function(b, h, q_idx + first_query, kv_idx + first_key)
+        return visible if is_token is None else visible & is_token[b, kv_idx]
+
+    counts = torch.ones((batch_size, 1, 1), dtype=torch.int32, device=device)
+    return BlockMask.from_kv_blocks(
+        counts,
+        counts.new_zeros((batch_size, 1, 1, 1)),
+        BLOCK_SIZE=MAX_LENGTH - 1,  # at MAX_LENGTH the lengths would go unchecked
+        mask_mod=mask_mod,
+        seq_lengths=(q_length, kv_length),
+        compute_q_blocks=False,
+    )
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: BlockMask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, S, D]` and returns `[B, S, H, D]`. `s_aux` holds one sink for each head."""
+    _refuse_unsupported(dropout, kwargs)
+    shape = (*query.shape[:3], key.shape[2])
+    biases = [] if position_bias is None else [_by_pair("position_bias", position_bias, shape)]
+    block_mask = attention_mask if isinstance(attention_mask, BlockMask) else None
+    mask_mod = None
+    if isinstance(attention_mask, Tensor):
+        pairs = _by_pair("attention_mask", attention_mask, shape)
+        if attention_mask.is_floating_point():
+            biases.append(pairs)
+        else:
+            mask_mod = _nonzero(pairs)
+    elif attention_mask is None and query.shape[2] > 1:
+        # The rule of transformers' sdpa, for models that leave causality to the attention.
+        if getattr(module, "is_causal", True) if is_causal is None else is_causal:
+            mask_mod = _causal
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        for bias in biases:
+            score = score + bias(b, h, q_idx, kv_idx)
+        return score
+
+    out, lse = flex_attention(
+        *(query, key, value, score_mod if biases or softcap is not None else None, block_mask),
+        scale=scaling,
+        enable_gqa=True,
+        return_lse=True,
+        kernel_options=kwargs.get("kernel_options"),
+        mask_mod=mask_mod,
+    )
+    if s_aux is not None:
+        # A sink is one more key, with no value: it takes its share of each row's weight.
+        out = (out * torch.sigmoid(lse - s_aux.view(1, -1, 1)).unsqueeze(-1)).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
+    if dropout > 0:
+        raise ValueError(
+            f'attn_implementation="{NAME}": the attention dropout is {dropout}, and only 0 is '
+            "supported. Set it to 0.0 in the model's config, or call model.eval()."
+        )
+    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
+        raise ValueError(
+            f'attn_implementation="{NAME}": continuous batching is not supported. '
+            "Use model.generate with a padded batch."
+        )
+    if kwargs.get("output_attentions"):
+        raise ValueError(
+            f'attn_implementation="{NAME}": output_attentions=True needs the weights, which are '
+            'never stored. Load the model with attn_implementation="eager".'
+        )
+
+
+def _causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return q_idx >= kv_idx
+
+
+def _nonzero(lookup: Mod) -> Mod:
+    return lambda b, h, q_idx, kv_idx: lookup(b, h, q_idx, kv_idx).bool()
+
+
+def _by_pair(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Mod:
+    """A lookup that broadcasts. Expanding the tensor would give it a gradient of the full shape."""
+    if tensor.dim() == 4:
+        tensor = tensor[..., : shape[3]]
+    if tensor.dim() != 4 or any(
+        n != 1 and n != m for n, m in zip(tensor.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f'attn_implementation="{NAME}": {name} has shape {tuple(tensor.shape)}. '
+            f"Pass four dimensions that broadcast to {shape}."
+        )
+    varies = [bool(size != 1) for size in tensor.shape]
+
+    def lookup(*indices: Tensor) -> Tensor:
+        return tensor[tuple(i if used else 0 for i, used in zip(indices, varies, strict=True))]
+
+    return lookup

@@ -1,0 +1,1 @@
+"""Builds generated C++ into shared libraries, and keeps them on disk."""

@@ -1,0 +1,89 @@
+"""Finds the C++ compiler, and the flags for this machine's instruction set."""
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_COMMON_FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread"),
+    *("-fno-exceptions", "-fno-rtti", "-fno-math-errno", "-ffp-contract=fast"),
+    "-fwrapv",  # integers in mods wrap, as torch's do
+    "-w",
+    "-Wno-psabi",
+)
+INSTRUCTION_SETS = {
+    "avx512": (
+        *("-DVECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
+        "-mprefer-vector-width=512",
+    ),
+    "avx2": ("-DVECTOR_BYTES=32", "-mavx2", "-mfma"),
+    "neon": ("-DVECTOR_BYTES=16", "-march=armv8-a"),
+    "baseline": ("-DVECTOR_BYTES=16",),
+}
+
+
+class CompilerMissing(RuntimeError):
+    """There is no working C++ compiler. The message says what was tried."""
+
+
+class Toolchain(NamedTuple):
+    command: tuple[str, ...]
+    version: str
+    instruction_set: str
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*_COMMON_FLAGS, *INSTRUCTION_SETS[self.instruction_set])
+
+    def build_library(self, source: Path, library: Path) -> None:
+        command = [*self.command, *self.flags, "-shared", str(source), "-o", str(library)]
+        built = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if built.returncode != 0:
+            raise RuntimeError(
+                f"torch_npu_ext: building a kernel failed.\nCommand: {shlex.join(command)}\n"
+                f"Source: {source}\nOutput:\n{built.stdout}{built.stderr}\n"
+                "Set CXX to a working gcc or clang, or pass kernel_options={'route': 'portable'}."
+            )
+
+
+def host_instruction_set() -> str:
+    """Follows torch, so that ATEN_CPU_CAPABILITY lowers our choice as well."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "neon"
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    return capability if capability in INSTRUCTION_SETS else "baseline"
+
+
+def host_toolchain() -> Toolchain:
+    found = _find(os.environ.get("CXX", ""))
+    if isinstance(found, str):
+        raise CompilerMissing(found)
+    return found
+
+
+@functools.cache
+def _find(configured: str) -> Toolchain | str:
+    """The toolchain, or why there is none."""
+    if words := shlex.split(configured):
+        path = shutil.which(words[0])
+        if path is None:
+            return f"CXX is {configured!r}, which was not found"
+    else:
+        path = next(filter(None, map(shutil.which, ("g++", "clang++", "c++"))), None)
+        if path is None:
+            return "none of g++, clang++ and c++ is on PATH"
+    command = (path, *words[1:])
+    try:
+        answer = subprocess.run(
+            [*command, "--version"], capture_output=True, text=True, errors="replace", check=True
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        return f"{shlex.join(command)} does not run ({error})"
+    return Toolchain(command, answer.stdout.partition("\n")[0], host_instruction_set())

@@ -1,0 +1,1 @@
+"""Score and mask functions ("mods") as data: recording, the stored format, and analyses."""

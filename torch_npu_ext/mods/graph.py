@@ -1,0 +1,72 @@
+"""Typed graphs of scalar operations, and the captured values that they read."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+MAX_OPERATIONS = 2048
+MAX_TENSOR_RANK = 8
+
+
+class Node(NamedTuple):
+    """One operation. `args` are the positions of earlier nodes.
+
+    `attr` is the value of a `constant`, and the position among the captures for an `int`, a
+    `float` or a `lookup`.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    attr: Any = None
+
+
+Graph = tuple[Node, ...]  # The last node is the result.
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    rank: int
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The mods of one call. Compared by identity, so that the caches keyed on it are cheap."""
+
+    score: Graph | None
+    mask: Graph | None
+    tensors: tuple[TensorType, ...]
+    int_count: int
+    float_count: int
+
+
+class Captures(NamedTuple):
+    """The run-time values behind a program."""
+
+    tensors: Sequence[Tensor]
+    ints: Sequence[int]
+    floats: Sequence[float]
+
+
+def needed_for(
+    nodes: Sequence[Node], outputs: Iterable[int], known: Container[int] = ()
+) -> list[int]:
+    """The nodes to evaluate, in order, to get `outputs` when those in `known` are at hand."""
+    needed: set[int] = set()
+    pending = list(outputs)
+    while pending:
+        position = pending.pop()
+        if position not in needed and position not in known:
+            needed.add(position)
+            pending += nodes[position].args
+    return sorted(needed)
+
+
+def pruned(nodes: Sequence[Node], result: int) -> Graph:
+    """The graph that computes `result` and nothing else."""
+    moved = {old: new for new, old in enumerate(needed_for(nodes, [result]))}
+    return tuple(
+        nodes[old]._replace(args=tuple(moved[arg] for arg in nodes[old].args)) for old in moved
+    )

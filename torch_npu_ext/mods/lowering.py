@@ -1,0 +1,110 @@
+"""Makes a graph safe to evaluate anywhere, and says where its value is meaningless.
+
+Kernels evaluate mods at hidden positions and on padding too. So each lookup becomes a `load`
+whose indices are always in range, each integer division gets a divisor that is never 0, and a
+`fault` output tells where that changed the meaning. A kernel raises only if a fault counts.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_npu_ext.mods.builder import Builder, Term
+from torch_npu_ext.mods.graph import Graph, Node, Program
+from torch_npu_ext.mods.operations import DIVISIONS, INDICES, INTEGERS
+
+
+class Check(NamedTuple):
+    """`failed` is true where `operand` is out of range for that dimension of that tensor.
+
+    Without a tensor, `operand` is a divisor and `failed` says that it is 0.
+    """
+
+    failed: int
+    operand: int
+    tensor: int | None = None
+    dim: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredMod:
+    """Has two more operations than a stored graph: `load`, and `size` with attr (tensor, dim)."""
+
+    role: str
+    nodes: tuple[Node, ...]
+    result: int
+    fault: int | None
+    checks: tuple[Check, ...]
+
+
+class LoweredProgram(NamedTuple):
+    score: LoweredMod | None
+    mask: LoweredMod | None
+
+
+@functools.lru_cache(maxsize=1024)
+def lower(program: Program) -> LoweredProgram:
+    return LoweredProgram(
+        _lower("score_mod", program.score) if program.score else None,
+        _lower("mask_mod", program.mask) if program.mask else None,
+    )
+
+
+def _either(*terms: Term | None) -> Term | None:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(Term.__or__, dict.fromkeys(present)) if present else None
+
+
+def _lower(role: str, graph: Graph) -> LoweredMod:
+    builder = Builder()
+    checks: list[Check] = []
+    values: list[Term] = []
+    unknown: list[Term | None] = []  # where each value depends on a failed check
+    for node in graph:
+        args = [values[arg] for arg in node.args]
+        first_check = len(checks)
+        op = node.op
+        if op == "lookup":
+            op = "load"
+            args = [_safe_index(index, node.attr, dim, checks) for dim, index in enumerate(args)]
+        elif op in DIVISIONS and node.dtype in INTEGERS:
+            is_zero = args[1].apply("eq", 0)
+            checks.append(Check(is_zero.position, args[1].position))
+            args[1] = args[1].like(1).where(is_zero, args[1])
+        values.append(builder.add(op, node.dtype, *args, attr=node.attr))
+        failed = [Term(builder, check.failed) for check in checks[first_check:]]
+        unknown.append(_either(_inherited(node, args, [unknown[a] for a in node.args]), *failed))
+
+    fault = _either(*(Term(builder, check.failed) for check in checks))
+    if fault is not None and role == "mask_mod":
+        # A position that is hidden whatever the bad value may be, as in `(j < n) & table[j]`,
+        # is no error.
+        fault = _either(unknown[-1], fault & values[-1])
+    position = None if fault is None else fault.position
+    return LoweredMod(role, tuple(builder.nodes), values[-1].position, position, tuple(checks))
+
+
+def _safe_index(index: Term, tensor: int, dim: int, checks: list[Check]) -> Term:
+    size = index.builder.add("size", "int64", attr=(tensor, dim))
+    if index.builder.nodes[index.position].op in INDICES:
+        wrapped, failed = index, size.apply("le", index)
+    else:
+        wrapped = (index + size).where(index < 0, index)
+        failed = (wrapped < 0) | size.apply("le", wrapped)
+    checks.append(Check(failed.position, index.position, tensor, dim))
+    return index.like(0).where(failed, wrapped)
+
+
+def _inherited(node: Node, args: list[Term], unknown: list[Term | None]) -> Term | None:
+    """Three-valued logic: a known operand can decide `and`, `or` and `where` by itself."""
+    any_unknown = _either(*unknown)
+    if any_unknown is None:
+        return None
+    never = any_unknown.like(0)
+    flags = [never if flag is None else flag for flag in unknown]
+    if node.op == "where":
+        return flags[0] | flags[1].where(args[0], flags[2])
+    if node.op in ("and", "or") and node.dtype == "bool":
+        left, right = args if node.op == "and" else [~arg for arg in args]
+        return any_unknown & (left | flags[0]) & (right | flags[1])
+    return any_unknown

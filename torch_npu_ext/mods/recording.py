@@ -1,0 +1,287 @@
+"""Stand-ins for the 0-dim tensors that a mod receives. Using one appends to a graph.
+
+This file knows values, dtypes and captures. `vocabulary` says what each torch function means.
+"""
+
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext import _torch_private
+from torch_npu_ext.mods.graph import MAX_OPERATIONS, MAX_TENSOR_RANK, Captures, Node, TensorType
+from torch_npu_ext.mods.operations import DTYPE_NAMES, ELEMENT_TYPES
+
+GRAPH_TYPES = {dtype: ELEMENT_TYPES[name] for dtype, name in DTYPE_NAMES.items()}
+_WIDTH_ORDER = {dtype: rank for rank, dtype in enumerate(DTYPE_NAMES)}
+_MIXED = {
+    frozenset({torch.uint8, torch.int8}): torch.int16,
+    frozenset({torch.float16, torch.bfloat16}): torch.float32,
+}
+_INTS = (int, torch.SymInt, numbers.Integral)
+_FLOATS = (float, torch.SymFloat, numbers.Real)
+
+# Both are filled by `vocabulary`.
+MEANING_OF_NAME: dict[str, Callable[..., Any]] = {}
+MEANING_OF_FUNCTION: dict[Any, Callable[..., Any]] = {}
+
+
+class OutsideClosedSet(Exception):
+    """The mod does something that a graph cannot hold. The message names it."""
+
+
+class Recording:
+    """The graph of one mod as it grows. The mods of one call share their captures."""
+
+    def __init__(self, role: str, device: torch.device, earlier: "Recording | None" = None) -> None:
+        self.role = role
+        self.device = device
+        self.nodes: list[Node] = []
+        self.tensors: list[Tensor] = earlier.tensors if earlier else []
+        self.ints: list[int] = earlier.ints if earlier else []
+        self.floats: list[float] = earlier.floats if earlier else []
+        self.tracks_gradients = torch.is_grad_enabled()
+
+    def captures(self) -> Captures:
+        return Captures(self.tensors, self.ints, self.floats)
+
+    def tensor_types(self) -> tuple[TensorType, ...]:
+        return tuple(TensorType(DTYPE_NAMES[t.dtype], t.dim()) for t in self.tensors)
+
+    def emit(
+        self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: Any = None
+    ) -> "Traced":
+        nodes = self.nodes
+        if len(nodes) == MAX_OPERATIONS:
+            raise ValueError(
+                f"flex_attention: {self.role} has more than {MAX_OPERATIONS} operations, which is "
+                "the limit. Compute the repeated part beforehand and look it up in a tensor."
+            )
+        nodes.append(Node(op, GRAPH_TYPES[dtype], args, attr))
+        if self.tracks_gradients and dtype.is_floating_point and not torch.is_grad_enabled():
+            nodes.append(Node("detach", GRAPH_TYPES[dtype], (len(nodes) - 1,)))
+        return Traced(self, len(nodes) - 1, dtype)
+
+    def operand(self, value: Any, dtype: torch.dtype) -> int:
+        """The node that holds `value` in the graph type of `dtype`.
+
+        Numbers become run-time arguments, and equal ones are not merged: the graph, and with it
+        the built kernel, must not depend on their values.
+        """
+        if type(value) is not Traced:
+            if isinstance(value, bool):
+                return self.emit("constant", dtype, attr=int(value)).node
+            if isinstance(value, _INTS) and not dtype.is_floating_point:
+                value = self._integer(value)
+            elif type(value) is torch.SymInt:  # float() would pin a dynamic size to one value
+                value = self._integer(value)
+            elif isinstance(value, _FLOATS):
+                self.floats.append(float(value))
+                held_as = dtype if dtype.is_floating_point else torch.float64
+                value = self.emit("float", held_as, attr=len(self.floats) - 1)
+            else:
+                value = self.scalar(value)
+        if value.recording is not self:
+            raise ValueError(
+                f"flex_attention: {self.role} uses a value kept from another call of a mod. "
+                "A mod must compute its result from its arguments and captured tensors alone."
+            )
+        if GRAPH_TYPES[value.dtype] == GRAPH_TYPES[dtype]:
+            return int(value.node)
+        return self.emit("cast", dtype, (value.node,)).node
+
+    def _integer(self, value: Any) -> "Traced":
+        if type(value) is not torch.SymInt:
+            value = int(value)
+            if not -(2**63) <= value < 2**63:
+                raise ValueError(
+                    f"flex_attention: {self.role} uses the integer {value}, which does not fit "
+                    "in 64 bits. Use a smaller one, or a float."
+                )
+        self.ints.append(value)
+        return self.emit("int", torch.int64, attr=len(self.ints) - 1)
+
+    def scalar(self, value: Any) -> Any:
+        """`value` as a Traced, or unchanged if it is a Python number."""
+        if type(value) is Traced or isinstance(value, (*_INTS, *_FLOATS)):
+            return value
+        if isinstance(value, torch.SymBool):
+            return bool(value)
+        if type(value) is Slice:
+            raise OutsideClosedSet(f"arithmetic on a slice of shape {tuple(value.shape)}")
+        if not isinstance(value, Tensor):
+            raise OutsideClosedSet(f"an operand of type {type(value).__name__}")
+        if value.numel() != 1:
+            raise OutsideClosedSet(f"arithmetic on a whole tensor of shape {tuple(value.shape)}")
+        return self.index(value, [0] * value.dim())
+
+    def index(self, tensor: Tensor, indices: Sequence[Any]) -> "Traced | Slice":
+        if tensor.dtype not in GRAPH_TYPES or tensor.dim() > MAX_TENSOR_RANK:
+            raise OutsideClosedSet(f"a captured {tensor.dim()}-dim tensor of {tensor.dtype}")
+        if len(indices) > tensor.dim():
+            raise IndexError(
+                f"flex_attention: {self.role} uses {len(indices)} indices on a captured tensor of "
+                f"shape {tuple(tensor.shape)}. Use at most {tensor.dim()}."
+            )
+        if len(indices) < tensor.dim():
+            return Slice(self, tensor, tuple(indices))
+        args = tuple(self._position(index) for index in indices)
+        slot = next((n for n, known in enumerate(self.tensors) if known is tensor), None)
+        if slot is None:
+            slot = len(self.tensors)
+            self.tensors.append(tensor)
+        return self.emit("lookup", tensor.dtype, args, slot)
+
+    def _position(self, index: Any) -> int:
+        index = self.scalar(index)
+        dtype = promoted_dtype([index])
+        if dtype.is_floating_point:
+            raise IndexError(
+                f"flex_attention: {self.role} indexes a captured tensor with a {dtype} value. "
+                "Divide with // or convert the index with .long()."
+            )
+        if dtype in (torch.bool, torch.uint8):
+            raise OutsideClosedSet(f"indexing with {dtype}, which selects instead of looking up")
+        return self.operand(index, torch.int64)
+
+
+def promoted_dtype(values: Sequence[Any]) -> torch.dtype:
+    """torch's promotion rule for 0-dim tensors and Python numbers."""
+    dtype = torch.bool
+    has_int = has_float = False
+    for value in values:
+        if type(value) is Traced:
+            if value.dtype is not dtype:
+                wider = max(dtype, value.dtype, key=_WIDTH_ORDER.__getitem__)
+                dtype = _MIXED.get(frozenset((dtype, value.dtype)), wider)
+        elif isinstance(value, _INTS):
+            has_int = has_int or not isinstance(value, bool)
+        else:
+            has_float = True
+    if has_float and not dtype.is_floating_point:
+        return torch.get_default_dtype()
+    return torch.int64 if has_int and dtype is torch.bool else dtype
+
+
+def accepts(function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _apply_meaning(meaning: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    try:
+        return meaning(*args, **kwargs)
+    except TypeError:
+        if accepts(meaning, *args, **kwargs):
+            raise
+        raise OutsideClosedSet(f"{name} with these arguments") from None
+
+
+class StandIn:
+    """What a mod sees in place of a tensor."""
+
+    __slots__ = ("dtype", "recording")
+    __array_ufunc__ = None  # numpy scalars then defer to our reflected operators
+    recording: Recording
+    dtype: torch.dtype
+    shape = torch.Size()
+
+    @property
+    def device(self) -> torch.device:
+        return self.recording.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # autograd.Function.apply would run its forward on us and lose its backward without a
+        # trace. All that it ever does with its arguments is isinstance(), which lands here.
+        if name := _torch_private.autograd_function_being_applied(below=run_mod.__code__):
+            raise OutsideClosedSet(f"the autograd.Function {name}")
+        return type(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", str(func))
+        if func not in MEANING_OF_FUNCTION:
+            raise OutsideClosedSet(name)
+        return _apply_meaning(MEANING_OF_FUNCTION[func], name, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in MEANING_OF_NAME:
+            meaning = MEANING_OF_NAME[name]
+            return lambda *args, **kwargs: _apply_meaning(meaning, name, (self, *args), kwargs)
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        raise OutsideClosedSet(name)
+
+    def __len__(self) -> int:
+        raise OutsideClosedSet("a conversion to a sequence or a new tensor")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"flex_attention: {self.recording.role} branches in Python (if, and, or, not, min, "
+            "max) on an index or the score, which stand for all positions at once. "
+            "Use torch.where(condition, a, b), and the operators &, | and ~."
+        )
+
+    def item(self) -> NoReturn:
+        raise TypeError(
+            f"flex_attention: {self.recording.role} turns an index or the score into a Python "
+            "number, but they stand for all positions at once. Use torch functions in place of "
+            "math's, torch.where for choices, and a tensor in place of a list."
+        )
+
+    __index__ = __int__ = __float__ = tolist = item
+
+
+class Traced(StandIn):
+    """A scalar. `dtype` is what torch would report, which may be narrower than the node's."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, recording: Recording, node: int, dtype: torch.dtype) -> None:
+        self.recording = recording
+        self.node = node
+        self.dtype = dtype
+
+
+class Slice(StandIn):
+    """A captured tensor with its leading indices chosen, as in `table[b]` of `table[b][i]`."""
+
+    __slots__ = ("indices", "shape", "tensor")
+
+    def __init__(self, recording: Recording, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.recording = recording
+        self.dtype = tensor.dtype
+        self.tensor = tensor
+        self.indices = indices
+        self.shape = tensor.shape[len(indices) :]
+
+
+def run_mod(mod: Callable[..., Any], inputs: Sequence[Traced]) -> Any:
+    role = inputs[0].recording.role
+    try:
+        return mod(*inputs)
+    except TypeError as error:
+        if callable(mod) and accepts(mod, *inputs):
+            raise
+        expected = ("score", "b", "h", "q_idx", "kv_idx")[-len(inputs) :]
+        raise TypeError(
+            f"flex_attention: {role} must be a function of ({', '.join(expected)}), "
+            f"but calling it so failed: {error}"
+        ) from None

@@ -1,0 +1,87 @@
+"""Turns Python mods into the string and the captured values that the ops take.
+
+Mods are run on every call, so a changed closure is never stale.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_npu_ext.mods import vocabulary  # noqa: F401  (fills the tables of `recording`)
+from torch_npu_ext.mods.graph import Captures, Graph, Node, Program, TensorType, pruned
+from torch_npu_ext.mods.operations import INDICES
+from torch_npu_ext.mods.recording import (
+    OutsideClosedSet,
+    Recording,
+    Slice,
+    Traced,
+    promoted_dtype,
+    run_mod,
+)
+from torch_npu_ext.mods.serialization import serialize
+
+Mod = Callable[..., Any]
+_Recorded = tuple[tuple[Node, ...], int] | None  # all nodes, and which is the result
+
+
+def trace(
+    score_mod: Mod | None, mask_mod: Mod | None, score_dtype: torch.dtype, device: torch.device
+) -> tuple[str, Captures]:
+    """Raises OutsideClosedSet, with the mod and the operation, if a graph cannot hold them."""
+    scoring = Recording("score_mod", device)
+    masking = Recording("mask_mod", device, earlier=scoring)
+    score = _record(score_mod, scoring, score_dtype)
+    mask = _record(mask_mod, masking, torch.bool)
+    captures = scoring.captures()
+    counts = len(captures.ints), len(captures.floats)
+    return _serialized(score, mask, scoring.tensor_types(), *counts), captures
+
+
+def _record(mod: Mod | None, recording: Recording, dtype: torch.dtype) -> _Recorded:
+    if mod is None:
+        return None
+    inputs = [recording.emit(index, torch.int64) for index in INDICES]
+    if dtype is not torch.bool:
+        inputs.insert(0, recording.emit("score", dtype))
+    try:
+        result = _checked_result(run_mod(mod, inputs), recording, dtype)
+    except OutsideClosedSet as outside:
+        raise OutsideClosedSet(f"{recording.role} uses {outside}") from None
+    position = recording.operand(result, dtype)
+    return tuple(recording.nodes), position
+
+
+def _checked_result(result: Any, recording: Recording, dtype: torch.dtype) -> Any:
+    wanted = "one bool, such as q_idx >= kv_idx" if dtype is torch.bool else "the new score"
+    if type(result) is not Traced:
+        if type(result) is Slice or (isinstance(result, torch.Tensor) and result.numel() != 1):
+            raise ValueError(
+                f"flex_attention: {recording.role} returned a tensor of shape "
+                f"{tuple(result.shape)}. Return {wanted}."
+            )
+        if not isinstance(result, (torch.Tensor, int, float, torch.SymInt, torch.SymBool)):
+            raise TypeError(
+                f"flex_attention: {recording.role} returned {type(result).__name__}. "
+                f"Return {wanted}."
+            )
+        result = recording.scalar(result)
+    if dtype is torch.bool and (returned := promoted_dtype([result])) is not torch.bool:
+        raise TypeError(f"flex_attention: mask_mod returned {returned}. Return {wanted}.")
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _serialized(
+    score: _Recorded, mask: _Recorded, tensors: tuple[TensorType, ...], ints: int, floats: int
+) -> str:
+    return serialize(Program(_graph(score), _graph(mask), tensors, ints, floats))
+
+
+def _graph(recorded: _Recorded) -> Graph | None:
+    if recorded is None:
+        return None
+    graph = pruned(*recorded)
+    changes_nothing = graph[-1].op == "score" or graph[-1] == Node("constant", "bool", (), 1)
+    return None if changes_nothing else graph

@@ -1,0 +1,397 @@
+"""What torch's functions, methods and operators mean on a stand-in, in closed-set operations.
+
+Parameters carry torch's names, since mods may pass them by keyword.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_npu_ext.mods.operations import COMPARISONS, FLOAT_FUNCTIONS, POINTWISE, ROUNDINGS
+from torch_npu_ext.mods.recording import (
+    GRAPH_TYPES,
+    MEANING_OF_FUNCTION,
+    MEANING_OF_NAME,
+    OutsideClosedSet,
+    Recording,
+    Slice,
+    StandIn,
+    Traced,
+    promoted_dtype,
+)
+
+Meaning = Callable[..., Any]
+
+_NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
+_SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+
+
+def means(*names: str) -> Callable[[Meaning], Meaning]:
+    """Gives the meaning of these names in every namespace of torch that has them."""
+
+    def register(meaning: Meaning) -> Meaning:
+        for name in names:
+            for namespace in _NAMESPACES:
+                if callable(function := getattr(namespace, name, None)):
+                    MEANING_OF_FUNCTION[function] = meaning
+            if name.startswith("__"):
+                setattr(StandIn, name, meaning)
+            else:
+                MEANING_OF_NAME[name] = meaning
+        return meaning
+
+    return register
+
+
+def _recording_of(values: tuple[Any, ...]) -> Recording:
+    for value in values:
+        if type(value) is Traced or type(value) is Slice:
+            return value.recording
+    raise OutsideClosedSet("an index or the score in a place that takes a constant")
+
+
+def apply(op: str, *values: Any) -> Any:
+    """Records one pointwise operation, with torch's type promotion."""
+    recording = _recording_of(values)
+    scalars = [value if type(value) is Traced else recording.scalar(value) for value in values]
+    dtype = promoted_dtype(scalars)
+    allowed = POINTWISE[op].dtypes
+    if GRAPH_TYPES[dtype] not in allowed:
+        if dtype is torch.bool and op in _ON_BOOLS:
+            op = _ON_BOOLS[op]
+        elif op in COMPARISONS:
+            dtype = torch.int32
+        elif "float32" in allowed and "int32" not in allowed:
+            dtype = torch.get_default_dtype()
+        else:
+            raise TypeError(
+                f"flex_attention: {recording.role} applies '{op}' to {dtype}, which torch does "
+                "not define. Convert the operand first, for example with .long()."
+            )
+    args = tuple([recording.operand(value, dtype) for value in scalars])
+    if op in COMPARISONS:
+        return recording.emit(op, torch.bool, args)
+    result = recording.emit(op, dtype, args)
+    return _wrapped(result) if dtype in _SHORT_INTEGERS else result
+
+
+def _wrapped(value: Traced) -> Traced:
+    """Short integers are held in 32 bits, so their overflow has to be spelled out."""
+    limits = torch.iinfo(value.dtype)
+    wide: Any = Traced(value.recording, value.node, torch.int32)
+    wrapped = ((wide - limits.min) & (limits.max - limits.min)) + limits.min
+    return Traced(value.recording, wrapped.node, value.dtype)
+
+
+def _unary(op: str) -> Meaning:
+    return lambda input: apply(op, input)
+
+
+def _binary(op: str) -> Meaning:
+    return lambda input, other: apply(op, input, other)
+
+
+def _swapped(meaning: Meaning) -> Meaning:
+    return lambda input, other: meaning(other, input)
+
+
+def _operator(dunder: str, meaning: Meaning, *names: str) -> None:
+    means(f"__{dunder}__", *names)(meaning)
+    means(f"__r{dunder}__")(_swapped(meaning))
+
+
+# Arithmetic
+
+
+def _scaled(op: str) -> Meaning:
+    def meaning(input: Any, other: Any, *, alpha: Any = None) -> Any:
+        return apply(op, input, other if alpha is None else other * alpha)
+
+    return meaning
+
+
+def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    op = {None: "div", "floor": "floor_div", "trunc": "trunc_div"}.get(rounding_mode)
+    if op is None:
+        raise OutsideClosedSet(f"div with rounding_mode={rounding_mode!r}")
+    return apply(op, input, other)
+
+
+def _power(input: Any, exponent: Any) -> Any:
+    if type(exponent) is int and 2 <= exponent <= 4:
+        return functools.reduce(_binary("mul"), [input] * exponent)
+    return apply("pow", input, exponent)
+
+
+_operator("add", _scaled("add"), "add")
+_operator("sub", _scaled("sub"), "sub", "subtract")
+_operator("mul", _binary("mul"), "mul", "multiply")
+_operator("truediv", _divide, "div", "divide", "true_divide")
+_operator("floordiv", _binary("floor_div"), "floor_divide")
+_operator("mod", _binary("remainder"), "remainder")
+_operator("pow", _power, "pow")
+_operator("lshift", _binary("shift_left"), "bitwise_left_shift")
+_operator("rshift", _binary("shift_right"), "bitwise_right_shift")
+means("rsub")(_swapped(_binary("sub")))
+means("fmod")(_binary("fmod"))
+means("atan2", "arctan2")(_binary("atan2"))
+means("__neg__", "neg", "negative")(_unary("neg"))
+means("__abs__", "abs", "absolute")(_unary("abs"))
+means("__pos__", "positive", "clone", "contiguous")(lambda input: input)
+means("square")(lambda input: input * input)
+means("reciprocal")(lambda input: 1.0 / input)
+means("rsqrt")(lambda input: 1.0 / input.sqrt())
+means("sign", "sgn")(lambda input: (input > 0).to(input.dtype) - (input < 0).to(input.dtype))
+means("lerp")(lambda input, end, weight: input + weight * (end - input))
+means("expit")(_unary("sigmoid"))
+means("frac")(lambda input: input - input.trunc())
+
+for _name in FLOAT_FUNCTIONS:
+    means(_name, *([f"arc{_name[1:]}"] if _name.startswith("a") else []))(_unary(_name))
+
+
+def _on_floats_only(op: str) -> Meaning:
+    return lambda input: apply(op, input) if input.dtype.is_floating_point else input
+
+
+for _name in (*ROUNDINGS, "detach"):
+    means(_name)(_on_floats_only(_name))
+
+
+# Logic and choice
+
+
+def _logical(op: str) -> Meaning:
+    return lambda input, other: apply(op, input.bool(), other.bool())
+
+
+for _name in ("and", "or", "xor"):
+    _operator(_name, _binary(_name), f"bitwise_{_name}")
+    means(f"logical_{_name}")(_logical(_name))
+means("__invert__", "bitwise_not")(_unary("not"))
+means("logical_not")(lambda input: ~input.bool())
+means("__lt__", "lt", "less")(_binary("lt"))
+means("__le__", "le", "less_equal")(_binary("le"))
+means("__gt__", "gt", "greater")(_swapped(_binary("lt")))
+means("__ge__", "ge", "greater_equal")(_swapped(_binary("le")))
+means("__eq__", "eq")(_binary("eq"))
+means("__ne__", "ne", "not_equal")(_binary("ne"))
+means("isnan")(lambda input: input != input)
+means("isinf")(lambda input: abs(input) == math.inf)
+means("isneginf")(lambda input: input == -math.inf)
+means("isfinite")(lambda input: abs(input) < math.inf)
+means("minimum")(_binary("minimum"))
+means("maximum")(_binary("maximum"))
+
+
+def _extremum(op: str) -> Meaning:
+    def meaning(input: Any, other: Any) -> Any:
+        if isinstance(other, int):
+            raise OutsideClosedSet(f"the {op} along a dimension")
+        return apply(op, input, other)
+
+    return meaning
+
+
+means("min")(_extremum("minimum"))
+means("max")(_extremum("maximum"))
+
+
+@means("where")
+def where(condition: Any, input: Any, other: Any) -> Any:
+    recording = _recording_of((condition, input, other))
+    condition, *branches = (recording.scalar(value) for value in (condition, input, other))
+    if promoted_dtype([condition]) is not torch.bool:
+        raise TypeError(
+            f"flex_attention: {recording.role} gives torch.where a condition of "
+            f"{promoted_dtype([condition])}. Compare it to something to get a bool."
+        )
+    dtype = promoted_dtype(branches)
+    args = [recording.operand(value, dtype) for value in branches]
+    return recording.emit("where", dtype, (recording.operand(condition, torch.bool), *args))
+
+
+def _where_method(input: Any, condition: Any, other: Any) -> Any:
+    return where(condition, input, other)
+
+
+MEANING_OF_NAME["where"] = MEANING_OF_FUNCTION[torch.Tensor.where] = _where_method
+means("masked_fill")(lambda input, mask, value: where(mask, value, input).to(input.dtype))
+
+
+@means("clamp", "clip")
+def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    # Unlike minimum and maximum, clamp passes the whole gradient to an input on the bound.
+    is_float = input.dtype.is_floating_point
+    if min is not None:
+        input = where(input < min, min, input) if is_float else apply("maximum", input, min)
+    if max is not None:
+        input = where(input > max, max, input) if is_float else apply("minimum", input, max)
+    return input
+
+
+means("clamp_min")(lambda input, min: clamp(input, min=min))
+means("clamp_max")(lambda input, max: clamp(input, max=max))
+
+
+# Activations
+
+
+def _activation(*names: str) -> Callable[[Meaning], Meaning]:
+    def register(formula: Meaning) -> Meaning:
+        @functools.wraps(formula)
+        def meaning(*args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+            result = formula(*args, **kwargs)
+            if inplace:
+                args[0].node = result.node
+            return result
+
+        return means(*names)(meaning)
+
+    return register
+
+
+@_activation("threshold", "_threshold")
+def _threshold(input: Any, threshold: Any, value: Any) -> Any:
+    return where(input <= threshold, value, input)
+
+
+@_activation("hardtanh")
+def _hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+@_activation("elu")
+def _elu(input: Any, alpha: float = 1.0) -> Any:
+    # The clamp keeps the branch that is not taken finite, and with it the gradient.
+    return where(input > 0, input, alpha * clamp(input, max=0).expm1())
+
+
+@_activation("softplus")
+def _softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    scaled = input * beta
+    return where(scaled > threshold, input, clamp(scaled, max=threshold).exp().log1p() / beta)
+
+
+@_activation("gelu")
+def _gelu(input: Any, approximate: str = "none") -> Any:
+    if approximate == "none":
+        return 0.5 * input * (1 + (input * math.sqrt(0.5)).erf())
+    if approximate == "tanh":
+        return 0.5 * input * (1 + (math.sqrt(2 / math.pi) * (input + 0.044715 * input**3)).tanh())
+    raise OutsideClosedSet(f"gelu with approximate={approximate!r}")
+
+
+@_activation("leaky_relu")
+def _leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
+    return where(input > 0, input, input * negative_slope)
+
+
+@_activation("softshrink")
+def _softshrink(input: Any, lambd: float = 0.5) -> Any:
+    return input - clamp(input, -lambd, lambd)
+
+
+_activation("relu")(lambda input: _threshold(input, 0, 0))
+_activation("relu6")(lambda input: _hardtanh(input, 0, 6))
+_activation("celu")(lambda input, alpha=1.0: alpha * _elu(input / alpha))
+_activation("selu")(lambda input: 1.0507009873554805 * _elu(input, 1.6732632423543772))
+_activation("silu")(lambda input: input * input.sigmoid())
+_activation("mish")(lambda input: input * _softplus(input, threshold=40.0).tanh())
+_activation("logsigmoid")(lambda input: -_softplus(-input, threshold=40.0))
+_activation("hardsigmoid")(lambda input: _hardtanh(input + 3, 0, 6) / 6)
+_activation("hardswish")(lambda input: input * _hardtanh(input + 3, 0, 6) / 6)
+_activation("hardshrink")(lambda input, lambd=0.5: where(abs(input) <= lambd, 0, input))
+_activation("softsign")(lambda input: input / (1 + abs(input)))
+_activation("tanhshrink")(lambda input: input - input.tanh())
+
+
+# Conversions and constants
+
+
+def _converted(value: Any, dtype: torch.dtype, recording: Recording) -> Any:
+    if dtype not in GRAPH_TYPES:
+        raise OutsideClosedSet(f"a conversion to {dtype}")
+    result = Traced(recording, recording.operand(value, dtype), dtype)
+    if dtype in (torch.bfloat16, torch.float16):
+        op = "round_bfloat16" if dtype is torch.bfloat16 else "round_float16"
+        return recording.emit(op, dtype, (result.node,))
+    return _wrapped(result) if dtype in _SHORT_INTEGERS else result
+
+
+@means("to", "type", "type_as")
+def _to(input: Any, *args: Any, **kwargs: Any) -> Any:
+    # Devices are ignored: a mod runs where the attention runs.
+    targets = (*args, *kwargs.values())
+    dtypes = [getattr(target, "dtype", target) for target in targets]
+    dtype = next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype)), input.dtype)
+    if isinstance(input, torch.Tensor):
+        return input.to(dtype)
+    return input if dtype is input.dtype else _converted(input, dtype, input.recording)
+
+
+def _to_dtype(dtype: torch.dtype) -> Meaning:
+    return lambda input: _to(input, dtype)
+
+
+for _name in ("bool", "short", "int", "long", "half", "bfloat16", "float", "double"):
+    means(_name)(_to_dtype(getattr(torch, _name)))
+
+
+def _filled(input: Any, value: Any, dtype: torch.dtype | None) -> Any:
+    recording = _recording_of((input,))
+    return _converted(value, dtype or input.dtype, recording)
+
+
+@means("full_like")
+def _full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    return _filled(_recording_of((input,)).scalar(input), fill_value, dtype)
+
+
+@means("new_full")
+def _new_full(
+    input: Any, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None
+) -> Any:
+    if size not in ((), []):
+        raise OutsideClosedSet(f"a new tensor of size {size}")
+    return _filled(input, fill_value, dtype)
+
+
+@means("new_tensor")
+def _new_tensor(input: Any, data: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    return _filled(input, data, dtype)
+
+
+def _constant_makers(name: str, value: bool) -> None:
+    @means(f"new_{name}")
+    def new(input: Any, size: Any, *, dtype: Any = None, device: Any = None) -> Any:
+        return _new_full(input, size, value, dtype=dtype)
+
+    @means(f"{name}_like")
+    def like(input: Any, *, dtype: Any = None, device: Any = None) -> Any:
+        return _full_like(input, value, dtype=dtype)
+
+
+_constant_makers("ones", True)
+_constant_makers("zeros", False)
+
+
+# Lookups
+
+
+@means("__getitem__")
+def lookup(source: Any, index: Any) -> Any:
+    indices = index if type(index) is tuple else (index,)
+    recording = _recording_of((source, *indices))
+    for part in indices:
+        if part is None or part is Ellipsis or isinstance(part, (slice, list)):
+            raise OutsideClosedSet(f"indexing with {type(part).__name__}")
+    if type(source) is Slice:
+        return recording.index(source.tensor, (*source.indices, *indices))
+    if type(source) is Traced:
+        raise OutsideClosedSet("indexing a scalar")
+    return recording.index(source, indices)

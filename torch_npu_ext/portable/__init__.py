@@ -1,0 +1,1 @@
+"""The `portable` route: tiled ATen code, for any device and for any mod."""

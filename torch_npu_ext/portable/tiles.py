@@ -1,0 +1,112 @@
+"""Cuts the score matrix into tiles, and leaves out those that the block lists hide."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.meta.block_lists import (
+    FULL,
+    HIDDEN,
+    PARTIAL,
+    BlockGrid,
+    BlockLists,
+    listed_entries,
+)
+
+TILE_QUERIES = 128
+_PAIRS_PER_TILE = 128 * 512  # for each head
+
+
+class Tile(NamedTuple):
+    """Covers all batch entries and heads."""
+
+    queries: slice
+    keys: slice
+
+    def pairs(self) -> int:
+        return int((self.queries.stop - self.queries.start) * (self.keys.stop - self.keys.start))
+
+    def indices(self, batches: int, heads: int, device: torch.device) -> dict[str, Tensor]:
+        """The mods' arguments, shaped to broadcast to [batches, heads, queries, keys]."""
+        queries, keys = (torch.arange(part.start, part.stop, device=device) for part in self)
+        return {
+            "batch": torch.arange(batches, device=device).view(-1, 1, 1, 1),
+            "head": torch.arange(heads, device=device).view(1, -1, 1, 1),
+            "q_idx": queries.view(1, 1, -1, 1),
+            "kv_idx": keys.view(1, 1, 1, -1),
+        }
+
+
+class BlockMap(NamedTuple):
+    """The lists as HIDDEN, PARTIAL or FULL for each block: `[B or 1, H or 1, rows, columns]`."""
+
+    grid: BlockGrid
+    states: Tensor
+
+    @classmethod
+    def of(cls, lists: BlockLists) -> "BlockMap":
+        rows, columns = lists.grid.rows, lists.grid.columns
+        shape = (*lists.tensors[0].shape[:2], rows, columns + 1)
+        states = lists.tensors[0].new_full(shape, HIDDEN, dtype=torch.uint8)
+        for state, (counts, indices) in zip((PARTIAL, FULL), lists.pairs(), strict=False):
+            counts, indices = counts[:, :, :rows], indices[:, :, :rows]
+            # Entries beyond a row's count go to a spare column.
+            targets = torch.where(listed_entries(counts, indices), indices, columns)
+            states = states.scatter(3, targets.long(), state)
+        return cls(lists.grid, states[..., :columns])
+
+    def by_pair(self, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        rows = self.states.index_select(2, q_idx.flatten() // self.grid.q_block)
+        return rows.index_select(3, kv_idx.flatten() // self.grid.kv_block)
+
+    def is_full(self, tile: Tile) -> bool:
+        rows = _blocks(tile.queries, self.grid.q_block)
+        columns = _blocks(tile.keys, self.grid.kv_block)
+        return bool((self.states[:, :, rows, columns] == FULL).all())
+
+    def listed_keys(self, queries: slice) -> list[slice]:
+        """The runs of keys that any of these queries may see. Reads the states on the host."""
+        band = self.states[:, :, _blocks(queries, self.grid.q_block)]
+        runs: list[slice] = []
+        for column in band.amax((0, 1, 2)).nonzero().flatten().tolist():
+            start = column * self.grid.kv_block
+            stop = min(start + self.grid.kv_block, self.grid.keys)
+            # A small gap costs less to compute than another tile costs to launch.
+            if runs and start - runs[-1].stop < 64:
+                start = runs.pop().start
+            runs.append(slice(start, stop))
+        return runs
+
+
+def _blocks(positions: slice, size: int) -> slice:
+    return slice(positions.start // size, (positions.stop - 1) // size + 1)
+
+
+def pieces(whole: slice, size: int) -> Iterator[slice]:
+    for start in range(whole.start, whole.stop, size):
+        yield slice(start, min(start + size, whole.stop))
+
+
+def tiles_of_band(queries: slice, keys: int, blocks: BlockMap | None) -> Iterator[Tile]:
+    width = _PAIRS_PER_TILE // (queries.stop - queries.start)
+    for run in blocks.listed_keys(queries) if blocks else [slice(0, keys)]:
+        for piece in pieces(run, width):
+            yield Tile(queries, piece)
+
+
+def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
+    """[B, H, n, D] -> [B, kv_heads, H / kv_heads * n, D], so that keys need not be repeated."""
+    batches, heads, rows, depth = tensor.shape
+    return tensor.reshape(batches, kv_heads, heads // kv_heads * rows, depth)
+
+
+def ungrouped(tensor: Tensor, heads: int) -> Tensor:
+    batches, kv_heads, rows, depth = tensor.shape
+    return tensor.reshape(batches, heads, kv_heads * rows // heads, depth)
+
+
+def shift_for(row_max: Tensor) -> Tensor:
+    # A row that sees nothing has max -inf, and -inf minus -inf is NaN. With 0 its weights are 0.
+    return row_max.masked_fill(row_max == -torch.inf, 0.0)
