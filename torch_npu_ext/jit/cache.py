@@ -32,15 +32,16 @@ def cache_key(source: str, toolchain: Toolchain) -> str:
 
 def load_library(source: str, toolchain: Toolchain) -> ctypes.CDLL:
     folder = cache_folder()
-    try:
-        _make_private(folder)
-        return _load_from(folder, source, toolchain)
-    except OSError as error:
-        reason = error.strerror or error
-        warn_once(
-            f"torch_npu_ext: cannot keep kernels in {folder} ({reason}), so each process builds "
-            f"its own. Set {FOLDER_VARIABLE} to a folder that only you can write to."
-        )
+    problem = folder_problem(folder)
+    if problem is None:
+        try:
+            return _load_from(folder, source, toolchain)
+        except OSError as error:  # read-only, full, or mounted noexec
+            problem = error.strerror or str(error)
+    warn_once(
+        f"torch_npu_ext: cannot keep kernels in {folder} ({problem}), so each process builds "
+        f"its own. Set {FOLDER_VARIABLE} to a folder that only you can write to."
+    )
     # A loaded library outlives its file. After a failed build the source stays, to be read.
     temporary = Path(tempfile.mkdtemp(prefix="torch_npu_ext-"))
     library = _load_from(temporary, source, toolchain)
@@ -50,14 +51,18 @@ def load_library(source: str, toolchain: Toolchain) -> ctypes.CDLL:
     return library
 
 
-def _make_private(folder: Path) -> None:
-    """Whoever can write here can run code in our process."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
+def folder_problem(folder: Path) -> str | None:
+    """Creates the folder, and says why it is unfit. Who can write there can run code as us."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+    except OSError as error:
+        return error.strerror
     if status.st_uid != os.geteuid():
-        raise PermissionError("it belongs to another user")
+        return "it belongs to another user"
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError("other users can write to it")
+        return "other users can write to it"
+    return None
 
 
 def _load_from(folder: Path, source: str, toolchain: Toolchain) -> ctypes.CDLL:

@@ -1,0 +1,1 @@
+"""Benchmarks behind `npu-ext bench` and the demo."""

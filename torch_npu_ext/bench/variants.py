@@ -1,0 +1,96 @@
+"""The attention variants that are measured, and a float64 reference for them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.mods.tracer import Mod
+
+WINDOW = 256
+DOCUMENTS = 8
+SOFT_CAP = 30.0
+
+
+class Variant(NamedTuple):
+    """Its mods also work on index tensors that broadcast."""
+
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
+    is_additive: bool = True  # then SDPA can express it
+
+
+def _causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return q_idx >= kv_idx
+
+
+def _window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return (q_idx >= kv_idx) & (q_idx - kv_idx < WINDOW)
+
+
+def _documents(heads: int, length: int) -> Variant:
+    # Each is longer than the one before, so that they do not end on the edges of blocks.
+    document = ((torch.arange(length) / length).sqrt() * DOCUMENTS).long()
+    return Variant(mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (i >= j))
+
+
+def _alibi(heads: int, length: int) -> Variant:
+    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1) / heads)
+    return Variant(score_mod=lambda score, b, h, i, j: score - slopes[h] * (i - j).abs())
+
+
+def _soft_cap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return SOFT_CAP * torch.tanh(score / SOFT_CAP)
+
+
+# name -> (heads, length) -> variant
+VARIANTS: dict[str, Callable[[int, int], Variant]] = {
+    "full": lambda heads, length: Variant(),
+    "causal": lambda heads, length: Variant(mask_mod=_causal),
+    "window": lambda heads, length: Variant(mask_mod=_window),
+    "documents": _documents,
+    "alibi": _alibi,
+    "softcap": lambda heads, length: Variant(score_mod=_soft_cap, is_additive=False),
+}
+
+
+def _indices(heads: int, queries: Tensor, length: int) -> tuple[Tensor, ...]:
+    head = torch.arange(heads).view(1, -1, 1, 1)
+    return head[:, :1], head, queries.view(-1, 1), torch.arange(length)
+
+
+def sdpa_arguments(variant: Variant, query: Tensor) -> dict[str, Any]:
+    """The fastest way to ask SDPA for an additive variant."""
+    _, heads, length, _ = query.shape
+    indices = _indices(heads, torch.arange(length), length)
+    if variant.mask_mod is _causal:
+        return {"is_causal": True}
+    if variant.score_mod:
+        return {"attn_mask": variant.score_mod(0.0, *indices).to(query.dtype)}
+    if variant.mask_mod:
+        # SDPA would turn a bool mask into this on every call.
+        hidden = ~variant.mask_mod(*indices)
+        return {"attn_mask": query.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)}
+    return {}
+
+
+def reference(variant: Variant, inputs: list[Tensor], grad_out: Tensor | None) -> list[Tensor]:
+    """The output, then the three gradients if `grad_out` is given."""
+    query, key, value = (t.detach().double().requires_grad_(grad_out is not None) for t in inputs)
+    _, heads, length, depth = query.shape
+    parts = []
+    for rows in torch.arange(length).split(256):
+        indices = _indices(heads, rows, length)
+        scores = query[:, :, rows] @ key.mT / math.sqrt(depth)
+        if variant.score_mod:
+            scores = variant.score_mod(scores, *indices)
+        if variant.mask_mod:
+            scores = scores.masked_fill(~variant.mask_mod(*indices), -math.inf)
+        out = scores.softmax(-1) @ value
+        if grad_out is not None:
+            out.backward(grad_out[:, :, rows].double())
+        parts.append(out.detach())
+    gradients = [t.grad for t in (query, key, value) if t.grad is not None]
+    return [torch.cat(parts, 2), *gradients]

@@ -1,0 +1,16 @@
+"""The root of the command tree."""
+
+import click
+
+from torch_npu_ext.cli.bench import bench
+from torch_npu_ext.cli.demo import demo
+from torch_npu_ext.cli.doctor import doctor
+
+
+@click.group(
+    commands=[bench, demo, doctor],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(package_name="torch-npu-ext")
+def main() -> None:
+    """flex_attention as one PyTorch custom op."""
