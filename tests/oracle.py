@@ -3,11 +3,20 @@
 import math
 
 import torch
+from torch.overrides import TorchFunctionMode
+
+
+class LookupsAsGathers(TorchFunctionMode):
+    """Indexing would read a 0-dim index on the host, which vmap cannot do."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            return torch.ops.aten.index(args[0], [torch.as_tensor(index) for index in indices])
+        return func(*args, **(kwargs or {}))
 
 
 def over_all_pairs(mod, extents, scores=None):
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
     leading = () if scores is None else (scores,)
 
     def function(*args):
@@ -16,7 +25,7 @@ def over_all_pairs(mod, extents, scores=None):
     for dim in reversed(range(4)):
         in_dims = [0 if other == dim else None for other in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(leading), *in_dims))
-    with TransformGetItemToIndex():
+    with LookupsAsGathers():
         return function(*leading, *map(torch.arange, extents))
 
 

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -97,6 +98,14 @@ def has_values(tensor: Tensor) -> bool:
 
 def is_recording_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def marking_for_recomputation() -> tuple[Any, Any]:
+    """Contexts for a checkpoint in a graph. Unmarked, the partitioner would save its results."""
+    policy = checkpoint.CheckpointPolicy.MUST_RECOMPUTE
+    forward, recompute = checkpoint.create_selective_checkpoint_contexts(lambda *_, **__: policy)
+    forward.ac_graph_id = 0
+    return forward, recompute
 
 
 def version_of(tensor: Tensor) -> int:

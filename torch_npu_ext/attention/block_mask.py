@@ -51,7 +51,7 @@ def create_block_mask(
     like = torch.empty((), device=device)
 
     if torch.compiler.is_dynamo_compiling():
-        states = call_traced(_TRACED, None, mask_mod, (like, sizes), like.dtype, like.device)
+        states = call_traced(_TRACED, None, mask_mod, (like, sizes), like.dtype)
     else:
         states = _classify(None, mask_mod, like, sizes)
 
@@ -96,7 +96,7 @@ def _classify(_score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]) ->
     def visible(indices: dict[str, Tensor]) -> Tensor:
         mapped = MappedMod("mask_mod", mask_mod)
         allowed, fault = mapped(indices)
-        mapped.raise_on(fault & allowed, indices)
+        mapped.raise_on(fault, indices)
         return allowed
 
     grid = BlockGrid(*map(int, sizes[2:]))

@@ -6,11 +6,13 @@ Calling the op then records those modules like any other mod, so the graphs that
 hold only our custom ops.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import wrapt
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._ops import HigherOrderOperator
 
 from torch_npu_ext import _torch_private
@@ -50,9 +52,47 @@ class CallWithMods(HigherOrderOperator):
 
 
 def _bound(mod: Mod, captures: tuple[Any, ...]) -> Mod:
+    if not isinstance(mod, torch.fx.GraphModule):  # after a graph break
+        return mod
+    if mod.graph.find_nodes(op="call_function", target=autograd_function_apply):
+        return lambda *inputs: _WithMappableFunctions(mod).run(*inputs, *captures)
     # A graph module's __call__ prints each exception that passes, and OutsideClosedSet is routine.
-    function = mod.forward if isinstance(mod, torch.fx.GraphModule) else mod
-    return (lambda *inputs: function(*inputs, *captures)) if captures else function
+    return lambda *inputs: mod.forward(*inputs, *captures)
+
+
+class _WithMappableFunctions(torch.fx.Interpreter):
+    """Dynamo's own stand-in for an autograd.Function does not work under vmap."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not autograd_function_apply:
+            return super().call_function(target, args, kwargs)
+        forward_graph, backward_graph, *operands = args
+        is_tensor = [isinstance(operand, torch.Tensor) for operand in operands]
+        # Only tensors can be saved for backward. The rest are sizes.
+        sizes = [None if t else operand for operand, t in zip(operands, is_tensor, strict=True)]
+
+        class InsideTheMod(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(*inputs: Any) -> Any:
+                return forward_graph(*inputs)[0]
+
+            @staticmethod
+            def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+                ctx.save_for_backward(*itertools.compress(inputs, is_tensor))
+
+            @staticmethod
+            def backward(ctx: Any, *grads: Any) -> Any:
+                tensors = iter(ctx.saved_tensors)
+                inputs = [next(tensors) if size is None else size for size in sizes]
+                return backward_graph(*grads, *forward_graph(*inputs)[1])
+
+        return InsideTheMod.apply(*operands)
 
 
 def _unchanged_score(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
@@ -69,12 +109,13 @@ def call_traced(
     mask_mod: Mod | None,
     operands: tuple[Any, ...],
     score_dtype: torch.dtype,
-    device: torch.device,
 ) -> Any:
+    """The first operand is a tensor on the device where the mods run."""
+    like = operands[0]
     # If the score did not require grad, Dynamo would inline the forward of an autograd.Function
     # inside the mod, and drop its backward.
     needs_grad = score_mod is not None and torch.is_grad_enabled()
-    score_like = torch.empty((), dtype=score_dtype, device=device, requires_grad=needs_grad)
+    score_like = like.new_empty((), dtype=score_dtype, requires_grad=needs_grad)
     score_mod = _unchanged_score if score_mod is None else score_mod
     mask_mod = _everything if mask_mod is None else mask_mod
     return op(score_like, operands, None, score_mod, (mask_mod,), None, None)

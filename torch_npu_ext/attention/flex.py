@@ -94,7 +94,7 @@ def flex_attention(
     )
     if torch.compiler.is_dynamo_compiling():
         dtype = meta.compute_dtype(query.dtype)
-        results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype, query.device)
+        results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
     else:
         results = _attend(score_mod, mask_mod, *operands)
     out, lse, max_scores = results

@@ -74,10 +74,12 @@ class Recording:
         if type(value) is not Traced:
             if isinstance(value, bool):
                 return self.emit("constant", dtype, attr=int(value)).node
-            if isinstance(value, _INTS) and not dtype.is_floating_point:
+            if (isinstance(value, _INTS) and not dtype.is_floating_point) or type(
+                value
+            ) is torch.SymInt:
                 value = self._integer(value)
-            elif type(value) is torch.SymInt:  # float() would pin a dynamic size to one value
-                value = self._integer(value)
+            elif type(value) is torch.SymFloat:  # a product is a form that compilers keep dynamic
+                value = self.index(torch.ones((), dtype=torch.float64, device="cpu") * value, ())
             elif isinstance(value, _FLOATS):
                 self.floats.append(float(value))
                 held_as = dtype if dtype.is_floating_point else torch.float64
@@ -166,6 +168,14 @@ def promoted_dtype(values: Sequence[Any]) -> torch.dtype:
     return torch.int64 if has_int and dtype is torch.bool else dtype
 
 
+def python_branch_error(role: str) -> TypeError:
+    return TypeError(
+        f"flex_attention: {role} needs an index or the score as a Python value (if, and, or, not, "
+        "min, max, math functions, indexing a list), but they stand for all positions at once. "
+        "Use torch.where(condition, a, b), the operators & | ~, torch's functions, and tensors."
+    )
+
+
 def accepts(function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -232,21 +242,10 @@ class StandIn:
     def __len__(self) -> int:
         raise OutsideClosedSet("a conversion to a sequence or a new tensor")
 
-    def __bool__(self) -> NoReturn:
-        raise TypeError(
-            f"flex_attention: {self.recording.role} branches in Python (if, and, or, not, min, "
-            "max) on an index or the score, which stand for all positions at once. "
-            "Use torch.where(condition, a, b), and the operators &, | and ~."
-        )
-
     def item(self) -> NoReturn:
-        raise TypeError(
-            f"flex_attention: {self.recording.role} turns an index or the score into a Python "
-            "number, but they stand for all positions at once. Use torch functions in place of "
-            "math's, torch.where for choices, and a tensor in place of a list."
-        )
+        raise python_branch_error(self.recording.role)
 
-    __index__ = __int__ = __float__ = tolist = item
+    __bool__ = __index__ = __int__ = __float__ = tolist = item
 
 
 class Traced(StandIn):

@@ -395,3 +395,10 @@ def lookup(source: Any, index: Any) -> Any:
     if type(source) is Traced:
         raise OutsideClosedSet("indexing a scalar")
     return recording.index(source, indices)
+
+
+@means("select")
+def _select(input: Any, dim: int, index: Any) -> Any:
+    if dim != 0:
+        raise OutsideClosedSet(f"select along dimension {dim}")
+    return lookup(input, index)

@@ -95,10 +95,7 @@ def _checkpointed(run: Callable[..., Any], *inputs: Tensor) -> Any:
         return run(*inputs)
     options: dict[str, Any] = {}
     if _torch_private.is_recording_graph():
-        # Without these marks the partitioner would save the strips after all.
-        options["context_fn"] = lambda: checkpoint.create_selective_checkpoint_contexts(
-            lambda *_, **__: checkpoint.CheckpointPolicy.MUST_RECOMPUTE
-        )
+        options["context_fn"] = _torch_private.marking_for_recomputation
     return checkpoint.checkpoint(
         run, *inputs, use_reentrant=False, preserve_rng_state=False, **options
     )
@@ -148,6 +145,6 @@ def _visible(
     visible = None if states is None else states == PARTIAL
     if mask_mod:
         allowed, fault = mask_mod(indices)
+        mask_mod.raise_on(fault if visible is None else fault & visible, indices)
         visible = allowed if visible is None else visible & allowed
-        mask_mod.raise_on(fault & visible, indices)
     return visible if states is None or visible is None else visible | (states == FULL)

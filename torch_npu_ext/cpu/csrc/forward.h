@@ -252,7 +252,8 @@ NOINLINE void write_results(const ForwardCall& call, const Band& band, const Sof
     if (sum == 0) clear(weighted, width);  // even if the values that it does not see are NaN
     write_row<Stored>(call.out.at(b, h, q), weighted, call.out.size[3], sum == 0 ? 0 : 1 / sum);
     *call.lse.at(b, h, q) = softmax.max[r] + libm_log(sum, sum);
-    *call.row_max.at(b, h, q) = softmax.max[r];
+    // The running max passes over NaN scores. The sum does not.
+    *call.row_max.at(b, h, q) = sum != sum && softmax.max[r] != kInfinity ? sum : softmax.max[r];
     *call.row_sum.at(b, h, q) = sum;
   }
 }

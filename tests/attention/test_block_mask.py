@@ -1,0 +1,126 @@
+"""create_block_mask against torch's, and explain."""
+
+import inspect
+
+import pytest
+import torch
+from harness import AOT_DYNAMIC, CPP, INDUCTOR, causal, every_route, in_modes, make_qkv
+from torch.nn.attention import flex_attention as torch_flex
+
+import torch_npu_ext as ext
+
+ids = torch.arange(3000).view(2, 1500) // 211
+MASKS = {
+    "causal": causal,
+    "documents": lambda b, h, i, j: (ids[b, i] == ids[b, j]) & ((i - j).abs() < 90 * (h + 1)),
+    "everything": torch_flex.noop_mask,
+    "floats": lambda b, h, i, j: i * 0.1 + 0.3 > j * 0.1,
+}
+
+
+def assert_same_mask(ours, theirs):
+    assert type(ours) is torch_flex.BlockMask
+    for mine, right in zip(ours.as_tuple(), theirs.as_tuple(), strict=True):
+        if isinstance(right, torch.Tensor):
+            assert mine.is_contiguous()
+            torch.testing.assert_close(mine, right, rtol=0, atol=0)
+        else:
+            assert mine == right
+
+
+def test_signatures_start_with_torchs():
+    def parameters(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(ext.create_block_mask) == parameters(torch_flex.create_block_mask)
+    assert parameters(ext.flex_attention) == [
+        *parameters(torch_flex.flex_attention),
+        ("mask_mod", None),
+    ]
+    assert parameters(ext.explain) == parameters(ext.flex_attention)
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("lengths", [(70, 300), (1000, 1300)], ids=["aten", "kernel"])
+@pytest.mark.parametrize("block_size", [128, (32, 50), 700], ids=str)
+def test_masks_equal_torchs(name, lengths, block_size):
+    args = (MASKS[name], 2, 2, *lengths, "cpu", block_size)
+    assert_same_mask(ext.create_block_mask(*args), torch_flex.create_block_mask(*args))
+
+
+@pytest.mark.parametrize("block_size", [128, (32, 50), 700], ids=str)
+def test_a_mask_outside_the_closed_set_is_built_in_tiles(block_size):
+    def mask_mod(b, h, i, j):
+        return torch.stack([i >= j, ids[b, i] == ids[b, j]]).all()
+
+    args = (mask_mod, 2, 2, 1000, 1300, "cpu", block_size)
+    with pytest.warns(UserWarning, match="mask_mod uses stack"):
+        assert_same_mask(ext.create_block_mask(*args), torch_flex.create_block_mask(*args))
+
+
+@pytest.mark.parametrize(
+    "options", [{"separate_full_blocks": False}, {"compute_dq_write_order": True}], ids=str
+)
+def test_torchs_options(options):
+    args = (causal, None, None, 300, 300)
+    assert_same_mask(
+        ext.create_block_mask(*args, **options), torch_flex.create_block_mask(*args, **options)
+    )
+
+
+@in_modes(AOT_DYNAMIC, INDUCTOR)
+def test_compiled(mode):
+    args = (MASKS["documents"], 2, 3, 300, 500)
+    assert_same_mask(
+        mode.compile(ext.create_block_mask)(*args), torch_flex.create_block_mask(*args)
+    )
+
+
+@pytest.mark.parametrize("sizes", [(0, 2, 8, 8), (1, 2, 0, 8), (1, 2, 8, 0)], ids=str)
+def test_empty_masks_can_be_used(sizes):
+    qkv = make_qkv(*sizes[2:], batch=sizes[0])
+    out = ext.flex_attention(*qkv, block_mask=ext.create_block_mask(causal, *sizes))
+    assert torch.equal(out, torch.zeros_like(qkv[0]))
+
+
+@pytest.mark.parametrize(
+    ("args", "error", "message"),
+    [
+        ((None, 1, 1, 8, 8), TypeError, "mask_mod is NoneType"),
+        ((causal, 1, 1, -8, 8), ValueError, "Q_LEN is -8"),
+        ((causal, 1, 1, 8, 8.0), TypeError, r"KV_LEN is 8\.0"),
+        ((causal, 1, 1, 8, 2**31), ValueError, "at most 1073741824"),
+        ((causal, 1, 1, 8, 8, "cpu", 0), ValueError, r"BLOCK_SIZE\[0\] is 0"),
+        ((causal, 1, 1, 8, 8, "cpu", (1, 2, 3)), ValueError, "one or two ints"),
+        ((MASKS["documents"], 3, 1, 8, 8), IndexError, "index 2 in dimension 0"),
+        ((MASKS["documents"], 3, 1, 1500, 1500), IndexError, "index 2 in dimension 0"),
+    ],
+)
+def test_bad_input(args, error, message):
+    with pytest.raises(error, match=message):
+        ext.create_block_mask(*args)
+
+
+def window(b, h, i, j):
+    return (i >= j) & (i - j < 256)
+
+
+@every_route
+@pytest.mark.parametrize("given_as", ["block_mask", "mask_mod"])
+def test_hidden_blocks_are_not_computed(mode, given_as):
+    def pairs_per_query(length):
+        mask = ext.create_block_mask(window, None, None, length, length)
+        options = {given_as: mask if given_as == "block_mask" else window}
+        explained = ext.explain(*make_qkv(length), kernel_options={"route": mode.route}, **options)
+        assert explained.route == mode.route
+        return explained.computed_share * length
+
+    most = 256 + 64 if mode == CPP else 2 * 512
+    assert 200 < pairs_per_query(1024) < most
+    assert 250 < pairs_per_query(10240) < most
+
+
+def test_explain_is_printable():
+    explained = ext.explain(*make_qkv())
+    assert (explained.route, explained.computed_share) == ("cpp", 1.0)
+    assert str(explained) == f"route cpp: {explained.reason}; computes 100.0% of the score pairs"

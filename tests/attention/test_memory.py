@@ -1,0 +1,65 @@
+"""Peak memory grows with the length, not with its square. Each case runs in a new process."""
+
+import sys
+
+import pytest
+from harness import run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PREAMBLE = """
+import re, sys, warnings, torch, torch_npu_ext as ext
+from harness import Mode, causal, make_qkv
+
+def peak_megabytes(work):
+    def status(field):
+        return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+    work()  # builds, imports and compilations are not the attention's
+    open("/proc/self/clear_refs", "w").write("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+"""
+# Freed blocks go straight back to the system, so that they can neither hide nor inflate a peak.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
+
+
+@pytest.mark.parametrize(
+    ("route", "backend", "mod", "length"),
+    [
+        ("cpp", "", "graph", 1024),
+        ("portable", "", "graph", 512),
+        ("cpp", "aot_eager", "graph", 1024),
+        ("auto", "", "python", 512),
+        ("auto", "aot_eager", "python", 256),
+    ],
+)
+def test_training_at_ten_times_the_length(route, backend, mod, length):
+    code = """
+route, backend, mod, length = sys.argv[1:]
+for length in (int(length), 10 * int(length)):
+    qkv, table = make_qkv(length, heads=4, depth=32), torch.randn(2 * length, requires_grad=True)
+    squash = torch.tanh if mod == "graph" else lambda s: s.tanh().sum()
+    score_mod = lambda s, b, h, i, j: squash(s) + table[i - j]
+    mask = ext.create_block_mask(causal, None, None, length, length)
+    torch.compiler.reset()
+    attend = Mode(route, backend or None).attention()
+    train = lambda: torch.autograd.grad(attend(*qkv, score_mod, mask).sum(), [*qkv, table])
+    print(peak_megabytes(train))
+"""
+    done = run_python(PREAMBLE + code, route, backend, mod, length, **MALLOC)
+    short, long = map(float, done.stdout.split())
+    score_matrix = 4 * (10 * length) ** 2 * 4 / 2**20
+    assert long < 13 * short
+    assert long < score_matrix
+
+
+def test_masks_for_65536_tokens_stay_under_200_megabytes():
+    code = """
+ids = torch.arange(65536) // 3001
+for mask_mod in (causal, lambda b, h, i, j: ids[i] == ids[j]):
+    print(peak_megabytes(lambda: ext.create_block_mask(mask_mod, None, None, 65536, 65536)))
+"""
+    causal, documents = map(float, run_python(PREAMBLE + code, **MALLOC).stdout.split())
+    assert 0 < causal < 200
+    assert 0 < documents < 200

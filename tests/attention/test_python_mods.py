@@ -1,0 +1,229 @@
+"""Mods outside the closed set, which run as ATen tiles."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from harness import (
+    AOT,
+    AOT_DYNAMIC,
+    INDUCTOR,
+    Mode,
+    assert_close,
+    assert_same_gradients,
+    causal,
+    check,
+    in_modes,
+    make_qkv,
+)
+from oracle import reference
+
+import torch_npu_ext as ext
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*outside the closed set")
+
+LENGTH = 140
+generator = torch.Generator().manual_seed(0)
+q_latent = torch.randn(1, 4, LENGTH, 3, generator=generator).requires_grad_()
+k_latent = torch.randn(1, 2, LENGTH, 3, generator=generator).requires_grad_()
+top_tiles = torch.randint(9, (1, 4, 9, 3), generator=generator)
+
+
+@torch.library.custom_op("npu_ext_tests::approximate_tanh", mutates_args=())
+def approximate_tanh(x: torch.Tensor) -> torch.Tensor:
+    return x.tanh()
+
+
+approximate_tanh.register_fake(torch.empty_like)
+approximate_tanh.register_vmap(lambda info, in_dims, x: (approximate_tanh(x), in_dims[0]))
+
+
+class Tanh(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return approximate_tanh(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (1 - ctx.saved_tensors[0] ** 2)
+
+
+class ReverseGradient(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def latent(s, b, h, i, j):
+    return s + torch.dot(q_latent[b, h, i], k_latent[b, h // 2, j])
+
+
+def selected_tiles(b, h, i, j):
+    return (top_tiles[b, h, i // 16] == (j // 16).unsqueeze(-1)).any(-1)
+
+
+def selected_row(s, b, h, i, j):
+    row = k_latent[0, 0].index_select(0, j.reshape(1))
+    return s + (row[0] if row.ndim == 2 else row).sum()
+
+
+MODS = {
+    "dot": (latent, causal),
+    "any": (None, selected_tiles),
+    "index_select": (selected_row, None),
+    "custom_op": (lambda s, b, h, i, j: 2 * Tanh.apply(s / 2), None),
+    "own_backward": (lambda s, b, h, i, j: ReverseGradient.apply(s), None),
+}
+EAGER = Mode()
+
+
+@in_modes(EAGER, AOT, AOT_DYNAMIC)
+@pytest.mark.parametrize("name", MODS)
+def test_forward_and_backward(mode, name):
+    qkv = make_qkv(LENGTH, heads=4, kv_heads=2)
+    check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)
+
+
+@in_modes(EAGER, INDUCTOR)
+def test_block_lists_stay_binding(mode):
+    mask = ext.create_block_mask(selected_tiles, 1, 4, LENGTH, LENGTH, BLOCK_SIZE=16)
+    mask.mask_mod = lambda b, h, i, j: i >= 0
+    qkv = make_qkv(LENGTH, heads=4)
+    check(mode.attention(), qkv, latent, selected_tiles, block_mask=mask, learned=[q_latent])
+
+
+def test_slices_and_new_axes_in_a_lookup():
+    def score_mod(s, b, h, i, j):
+        return s + q_latent[b, :, i, 1].sum() + k_latent[..., j, None, :2].sum()
+
+    qkv = make_qkv(LENGTH, heads=4)
+    bias = q_latent[0, :, :, 1].sum(0)[:, None] + k_latent[..., :2].sum((0, 1, 3))
+    out = ext.flex_attention(*qkv, score_mod)
+    expected = reference(*qkv, lambda s, b, h, i, j: s + bias[i, j])[0]
+    assert_close(out, expected)
+    assert_same_gradients([out], [expected], [*qkv, q_latent, k_latent])
+
+
+@pytest.mark.parametrize(("name", "named"), [("dot", "dot"), ("custom_op", "Function Tanh")])
+def test_one_warning_names_the_operation(name, named):
+    qkv = make_qkv(heads=4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            ext.flex_attention(*qkv, MODS[name][0]).sum().backward(inputs=qkv)
+    (message,) = (str(w.message) for w in caught if w.category is UserWarning)
+    assert "score_mod uses" in message
+    assert named in message
+    assert named in ext.explain(*qkv, MODS[name][0]).reason
+
+
+def test_a_function_that_touches_nothing_keeps_its_backward():
+    class Identity(ReverseGradient):
+        @staticmethod
+        def forward(x):
+            return x
+
+    qkv = make_qkv()
+    out = ext.flex_attention(*qkv, lambda s, b, h, i, j: Identity.apply(s))
+    (reversed_grad,) = torch.autograd.grad(out.sum(), qkv[0])
+    assert_close(reversed_grad, -torch.autograd.grad(reference(*qkv)[0].sum(), qkv[0])[0])
+
+
+def test_backward_sees_the_closure_as_it_was_in_forward():
+    qkv, tables = make_qkv(), [torch.randn(8, 3, requires_grad=True) for _ in range(2)]
+    outs, expected = [], []
+    for weight, table in enumerate(tables, 1):
+
+        def score_mod(s, b, h, i, j):
+            return s * weight + table[i].dot(table[j])  # noqa: B023
+
+        outs.append(ext.flex_attention(*qkv, score_mod))
+        expected.append(reference(*qkv, score_mod)[0])
+    assert_same_gradients(outs, expected, [*qkv, *tables])
+
+
+def test_changing_a_capture_in_place_before_backward_is_refused():
+    table = torch.randn(8, 3)
+    out = ext.flex_attention(*make_qkv(), lambda s, b, h, i, j: s + table[j].sum())
+    table += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        out.sum().backward()
+
+
+def test_lookups_fault_only_at_visible_positions():
+    short, qkv = torch.randn(5, 3), make_qkv()
+
+    def score_mod(s, b, h, i, j):
+        return s + short[j].sum()
+
+    out = ext.flex_attention(*qkv, score_mod, mask_mod=lambda b, h, i, j: j < 5)
+    assert_close(out, reference(qkv[0], qkv[1][:, :, :5], qkv[2][:, :, :5], score_mod)[0])
+    with pytest.raises(IndexError, match="score_mod indexes past.*q_idx=5, kv_idx=5"):
+        ext.flex_attention(*qkv, score_mod, mask_mod=causal)
+    with pytest.raises(RuntimeError, match="score_mod indexes past"):
+        AOT.attention()(*qkv, score_mod, mask_mod=causal)
+
+
+def test_a_mask_that_turns_on_a_bad_lookup_is_refused():
+    short = torch.ones(5, 3)
+    with pytest.raises(IndexError, match="mask_mod indexes past.*kv_idx=5"):
+        ext.flex_attention(*make_qkv(), mask_mod=lambda b, h, i, j: short[j].sum() < 0)
+
+
+def test_a_python_if_after_the_unknown_operation_points_to_where():
+    def score_mod(s, b, h, i, j):
+        return s if latent(s, b, h, i, j) > 0 else -s
+
+    with pytest.raises(TypeError, match=r"torch\.where"):
+        ext.flex_attention(*make_qkv(heads=4), score_mod)
+
+
+def test_rows_that_see_nothing_and_empty_inputs():
+    qkv = make_qkv(heads=4)
+    check(ext.flex_attention, qkv, latent, lambda b, h, i, j: i > j)
+    out, lse = ext.flex_attention(*make_qkv(8, 0, heads=4), latent, return_lse=True)
+    assert not out.any()
+    assert (lse == -math.inf).all()
+
+
+def test_autocast_casts_the_inputs_and_nothing_else():
+    qkv = make_qkv(heads=4)
+    with torch.autocast("cpu", torch.bfloat16):
+        out, lse = ext.flex_attention(*qkv, latent, return_lse=True)
+    expected = reference(*(t.bfloat16() for t in qkv), latent)
+    assert out.dtype == torch.bfloat16
+    assert_close(out, expected[0])
+    assert_close(lse, expected[1])
+
+
+def test_torch_func_grad_and_vmap():
+    query, key, value = make_qkv(heads=4, grad=False)
+    queries = torch.stack([query, 2 * query])
+
+    def gradients(attend):
+        return torch.vmap(torch.func.grad(lambda q: attend(q, key, value, latent).square().sum()))
+
+    expected = gradients(lambda *args: reference(*args)[0])(queries)
+    assert_close(gradients(ext.flex_attention)(queries), expected)
+
+
+def test_forcing_the_cpp_route_names_the_obstacle():
+    with pytest.raises(ValueError, match="'cpp', which cannot serve this call: score_mod uses dot"):
+        ext.flex_attention(*make_qkv(heads=4), latent, kernel_options={"route": "cpp"})

@@ -1,0 +1,187 @@
+"""One source for every compiler and instruction set."""
+
+import ctypes
+import functools
+import platform
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from harness import CPP, causal, check, make_qkv, require_programs, run
+from torch.nn.attention import flex_attention as torch_flex
+
+import torch_npu_ext as ext
+from torch_npu_ext.cpu import kernels, launch
+from torch_npu_ext.cpu.source import render_source
+from torch_npu_ext.jit import toolchain
+from torch_npu_ext.jit.toolchain import Toolchain, host_instruction_set
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+
+
+def exercise(dtype):
+    """Forward, backward, decoding and mask building, with most kinds of operation."""
+    torch.set_num_threads(3)
+    table, scale = torch.randn(4, 2000, requires_grad=True), torch.tensor(0.8, requires_grad=True)
+    ids, flags = torch.arange(2100) // 190, torch.arange(2100) % 11 != 0
+
+    def score_mod(s, b, h, i, j):
+        capped = 3 * torch.tanh(s * scale / 3) + table[h, i - j] + table[0, j * j % 7].exp().log1p()
+        return capped + torch.exp2(-h.double()) * ((j - i) // 50)
+
+    def mask_mod(b, h, i, j):
+        return ((ids[i] == ids[j]) | (j > 500)) & flags[j] & (i * 0.7 + 600 > j)
+
+    for lengths, depth in (((150, 270), 40), ((1, 900), 64)):
+        qkv = make_qkv(*lengths, heads=4, kv_heads=2, depth=depth, dtype=dtype)
+        check(CPP.attention(), qkv, score_mod, mask_mod, learned=[table, scale], enable_gqa=True)
+    arguments = (mask_mod, None, None, 2100, 2100, "cpu", 10)
+    ours, theirs = ext.create_block_mask(*arguments), torch_flex.create_block_mask(*arguments)
+    assert torch.equal(ours.kv_indices, theirs.kv_indices)
+    assert torch.equal(ours.full_kv_indices, theirs.full_kv_indices)
+
+
+@pytest.fixture
+def build_with(monkeypatch):
+    def use(compiler, instruction_set):
+        require_programs(compiler)
+        chosen = Toolchain((compiler,), run(compiler, "--version").stdout, instruction_set)
+        monkeypatch.setattr(launch, "host_toolchain", lambda: chosen)
+        monkeypatch.setattr(
+            launch, "kernel_function", functools.cache(launch.kernel_function.__wrapped__)
+        )
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("compiler", "instruction_set", "dtype"),
+    [
+        ("clang++", host_instruction_set(), torch.float32),
+        ("clang++", host_instruction_set(), torch.float64),
+        ("clang++", "baseline", torch.float16),
+        ("g++", "baseline", torch.float32),
+        ("g++", "baseline", torch.float64),
+    ],
+    ids=str,
+)
+def test_compilers_and_the_baseline(build_with, compiler, instruction_set, dtype):
+    build_with(compiler, instruction_set)
+    exercise(dtype)
+
+
+def test_without_openmp(monkeypatch):
+    monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
+    exercise(torch.float32)
+
+
+def test_the_tile_shapes_of_avx512_on_any_host(build_with, monkeypatch):
+    monkeypatch.setitem(toolchain.INSTRUCTION_SETS, "wide", ("-DVECTOR_BYTES=64",))
+    build_with("clang++", "wide")
+    exercise(torch.float32)
+
+
+@on_x86
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_avx512_builds_with_its_own_registers(compiler, monkeypatch, tmp_path):
+    require_programs(compiler, "objdump")
+    specs, real = set(), launch.kernel_function
+    monkeypatch.setattr(launch, "kernel_function", lambda spec: specs.add(spec) or real(spec))
+    exercise(torch.float32)
+    assert {spec.kind for spec in specs} == {"forward", "backward", "classify"}
+    source, library = tmp_path / "kernel.cpp", tmp_path / "kernel.so"
+    for spec in specs:
+        source.write_text(render_source(spec))
+        Toolchain((compiler,), "", "avx512").build_library(source, library)
+        assert "%zmm" in run("objdump", "-d", library).stdout
+
+
+@pytest.mark.parametrize(
+    ("machine", "capability", "chosen"),
+    [
+        ("x86_64", "AVX512", "avx512"),
+        ("x86_64", "AVX2", "avx2"),
+        ("x86_64", "DEFAULT", "baseline"),
+        ("aarch64", "SVE256", "neon"),
+        ("ppc64le", "VSX", "baseline"),
+    ],
+)
+def test_the_instruction_set_follows_the_host(machine, capability, chosen, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: capability)
+    assert host_instruction_set() == chosen
+
+
+class Emulated:
+    """Runs each launch in another process: memory goes there through a file, and comes back."""
+
+    def __init__(self, folder, toolchain, emulator=()):
+        self.folder, self.toolchain, self.emulator = folder, toolchain, emulator
+        self.programs, self.storages = {}, {}
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(kernels, "launch", self.launch)
+        monkeypatch.setattr(launch, "kernel_function", self.kernel_function)
+        monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
+
+    def launch(self, spec, arguments, captures):
+        tensors = [t for t in (*arguments, *captures.tensors) if isinstance(t, torch.Tensor)]
+        self.storages = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors
+        }
+        return launch.launch(spec, arguments, captures)
+
+    def kernel_function(self, spec):
+        if spec not in self.programs:
+            program = self.programs[spec] = self.folder / f"kernel{len(self.programs)}"
+            program.with_suffix(".cpp").write_text(render_source(spec))
+            sources = (program.with_suffix(".cpp"), Path(__file__).with_name("replay.cpp"))
+            run(*self.toolchain.command, *self.toolchain.flags, *sources, "-o", program)
+        return functools.partial(self.replay, self.programs[spec])
+
+    def replay(self, program, packed):
+        _, _, report = struct.unpack_from("3q", packed)
+        regions = {**self.storages, report: 48}
+        request = struct.pack("2q", len(packed), len(regions)) + packed
+        for address, size in regions.items():
+            request += struct.pack("2q", address, size) + ctypes.string_at(address, size)
+        reply = subprocess.run(
+            [*self.emulator, program], input=request, stdout=subprocess.PIPE, check=True
+        ).stdout
+        for address, size in regions.items():
+            ctypes.memmove(address, reply, size)
+            reply = reply[size:]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "instruction_set", "emulator", "dtype"),
+    [
+        ("aarch64-linux-gnu-g++", "neon", ["qemu-aarch64"], torch.float32),
+        ("aarch64-linux-gnu-g++", "neon", ["qemu-aarch64"], torch.bfloat16),
+        pytest.param(
+            "g++", "baseline", ["qemu-x86_64", "-cpu", "qemu64"], torch.float32, marks=on_x86
+        ),
+    ],
+    ids=["aarch64-float32", "aarch64-bfloat16", "x86-without-avx"],
+)
+def test_other_processors_under_qemu(
+    compiler, instruction_set, emulator, dtype, monkeypatch, tmp_path
+):
+    require_programs(compiler, emulator[0])
+    emulated = Emulated(tmp_path, Toolchain((compiler, "-static"), "", instruction_set), emulator)
+    emulated.install(monkeypatch)
+    exercise(dtype)
+    assert {spec.kind for spec in emulated.programs} == {"forward", "backward", "classify"}
+
+
+def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):
+    require_programs("g++")
+    emulated = Emulated(
+        tmp_path, Toolchain(("g++", "-fsanitize=address"), "", host_instruction_set())
+    )
+    emulated.install(monkeypatch)
+    exercise(torch.float32)
+    for lengths, depth in (((5, 1), 1), ((97, 129), 33), ((2, 130), 8)):
+        check(CPP.attention(), make_qkv(*lengths, depth=depth), None, causal)

@@ -1,0 +1,144 @@
+"""Inputs, execution modes and comparisons that the tests share."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from oracle import reference
+
+import torch_npu_ext as ext
+from torch_npu_ext.cpu.launch import kernel_function
+
+ROOT = Path(__file__).parent.parent
+# Absolute, for values of order 1, and relative.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+class Mode(NamedTuple):
+    route: str = "auto"
+    backend: str | None = None
+    dynamic: bool = False
+
+    def __str__(self):
+        return (self.backend or f"eager-{self.route}") + "-dynamic" * self.dynamic
+
+    def compile(self, function):
+        if self.backend is None:
+            return function
+        return torch.compile(function, backend=self.backend, dynamic=self.dynamic, fullgraph=True)
+
+    def attention(self):
+        options = {"route": self.route}
+
+        def attend(*args, **kwargs):
+            return ext.flex_attention(*args, **kwargs, kernel_options=options)
+
+        return self.compile(attend)
+
+
+CPP, PORTABLE = Mode("cpp"), Mode("portable")
+AOT, AOT_DYNAMIC = Mode(backend="aot_eager"), Mode(backend="aot_eager", dynamic=True)
+INDUCTOR, INDUCTOR_DYNAMIC = Mode(backend="inductor"), Mode(backend="inductor", dynamic=True)
+
+
+def in_modes(*modes):
+    return pytest.mark.parametrize("mode", modes, ids=str)
+
+
+every_route = in_modes(CPP, PORTABLE)
+every_mode = in_modes(CPP, PORTABLE, AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC)
+
+
+def causal(b, h, q_idx, kv_idx):
+    return q_idx >= kv_idx
+
+
+def make_qkv(
+    length=8, kv_length=None, *, batch=1, heads=2, kv_heads=None, depth=16, value_depth=None,
+    dtype=torch.float32, grad=True,
+):  # fmt: skip
+    kv_shape = (
+        batch,
+        heads if kv_heads is None else kv_heads,
+        length if kv_length is None else kv_length,
+    )
+    shapes = [
+        (batch, heads, length, depth),
+        (*kv_shape, depth),
+        (*kv_shape, depth if value_depth is None else value_depth),
+    ]
+    return [torch.randn(shape).to(dtype).requires_grad_(grad) for shape in shapes]
+
+
+def assert_close(actual, expected, dtype=None):
+    """Sums cancel, so the absolute tolerance follows the size of the largest value."""
+    tolerance = TOLERANCES[dtype or actual.dtype]
+    finite = expected.detach()[expected.isfinite()]
+    size = max(1.0, float(finite.abs().max())) if finite.numel() else 1.0
+    torch.testing.assert_close(
+        actual.double(), expected.double(), rtol=tolerance, atol=tolerance * size
+    )
+
+
+def assert_same_gradients(actual, expected, leaves, dtype=None):
+    """Pulls the same random cotangents back through both lists of outputs."""
+    cotangents = [torch.randn_like(output) for output in actual]
+    options = {"allow_unused": True, "materialize_grads": True}
+    ours = torch.autograd.grad(actual, leaves, cotangents, **options)
+    theirs = torch.autograd.grad(expected, leaves, [c.double() for c in cotangents], **options)
+    for mine, right in zip(ours, theirs, strict=True):
+        assert_close(mine, right, dtype)
+
+
+def check(attend, qkv, score_mod=None, mask_mod=None, *, learned=(), visible=None, **options):
+    """Compares out, lse and all gradients. `mask_mod` is the oracle's if there is a block_mask."""
+    if "block_mask" not in options:
+        options["mask_mod"] = mask_mod
+    out, lse = attend(*qkv, score_mod, return_lse=True, **options)
+    expected = reference(*qkv, score_mod, mask_mod, options.get("scale"), visible)
+    assert out.dtype == qkv[0].dtype
+    assert_close(out, expected[0])
+    assert_close(lse, expected[1])
+    if leaves := [tensor for tensor in (*qkv, *learned) if tensor.requires_grad]:
+        assert_same_gradients([out, lse], expected[:2], leaves, out.dtype)
+
+
+def kernels_loaded():
+    return kernel_function.cache_info().misses
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_programs(*names):
+    if missing := [name for name in names if shutil.which(name) is None]:
+        skip_outside_ci(f"needs {', '.join(missing)} (see .ci/run for the Debian packages)")
+
+
+def python_environment(**variables):
+    return {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **variables}
+
+
+def run(*command, cwd=None, status=0, **variables):
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=python_environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def run_python(code, *arguments, **options):
+    """Runs code in a fresh interpreter."""
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)

@@ -1,0 +1,186 @@
+"""Whole models with attn_implementation="npu_ext", against transformers' own attention."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+from harness import AOT, assert_close, skip_outside_ci
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import torch_npu_ext as ext
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {
+    "vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3,
+    "pad_token_id": 0, "eos_token_id": None, "bos_token_id": 1,
+}  # fmt: skip
+DECODERS = {
+    "llama": {},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+ext.register_transformers()
+
+
+@pytest.fixture(scope="module")
+def smol():
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            SMOL, dtype=torch.float32, attn_implementation="npu_ext"
+        )
+    except OSError as error:
+        skip_outside_ci(f"cannot download {SMOL}: {error}")
+    tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    prompts = ["The capital of France is", "One, two, three, four, five, six, seven, eight,", "Hi"]
+    return model, tokenizer(prompts, padding=True, return_tensors="pt")
+
+
+def using(model, implementation):
+    model.set_attn_implementation(implementation)
+    assert model.config._attn_implementation == implementation
+    return model
+
+
+def generate(model, batch, **options):
+    return model.generate(**batch, max_new_tokens=12, do_sample=False, **options).tolist()
+
+
+def loss_and_gradients(model, batch, forward=None):
+    tokens, mask = batch["input_ids"], batch["attention_mask"]
+    # Padding sees nothing, and implementations differ on what it then predicts.
+    labels = tokens.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
+    loss = (forward or model)(**batch, labels=labels, use_cache=False).loss
+    return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+
+def assert_same_training_step(model, batch, theirs, forward=None):
+    expected = loss_and_gradients(using(model, theirs), batch)
+    actual = loss_and_gradients(using(model, "npu_ext"), batch, forward)
+    for mine, right in zip(actual, expected, strict=True):
+        assert_close(mine, right)
+
+
+def test_smollm_generates_the_tokens_of_sdpa(smol):
+    model, batch = smol
+    assert not batch["attention_mask"][:, 0].all()
+    expected = generate(using(model, "sdpa"), batch)
+    with torch.profiler.profile() as profile:
+        assert generate(using(model, "npu_ext"), batch) == expected
+    assert "npu_ext::flex_attention" in {event.name for event in profile.events()}
+
+
+def test_smollm_generates_them_compiled_with_a_static_cache(smol):
+    model, batch = smol
+    expected = generate(using(model, "sdpa"), batch)
+    config = transformers.CompileConfig(fullgraph=True, backend="inductor", mode="default")
+    config._compile_all_devices = True
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    actual = generate(
+        using(model, "npu_ext"), batch, cache_implementation="static", compile_config=config
+    )
+    assert actual == expected
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_smollm_trains_like_sdpa(smol):
+    assert_same_training_step(*smol, "sdpa")
+
+
+def tiny(kind, **changes):
+    config = AutoConfig.for_model(kind, **{**TINY, **DECODERS[kind], **changes})
+    return AutoModelForCausalLM.from_config(
+        config, attn_implementation="npu_ext", experts_implementation="eager"
+    ).eval()
+
+
+def padded_batch():
+    mask = torch.arange(17) >= torch.tensor([[0], [6]])
+    return {"input_ids": torch.randint(2, 99, (2, 17)) * mask, "attention_mask": mask.long()}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_tiny_decoders_match_eager(kind):
+    model, batch = tiny(kind), padded_batch()
+    assert_same_training_step(model, batch, "eager")
+    expected = generate(using(model, "eager"), batch)
+    for cache in ("dynamic", "static"):
+        assert generate(using(model, "npu_ext"), batch, cache_implementation=cache) == expected
+
+
+def test_a_compiled_training_step_builds_its_mask_in_the_graph():
+    model = tiny("gemma2")
+    assert_same_training_step(model, padded_batch(), "eager", AOT.compile(model))
+
+
+def assert_same_output(model, name="logits", **inputs):
+    with torch.no_grad():
+        expected = getattr(using(model, "eager")(**inputs), name)
+        assert_close(getattr(using(model, "npu_ext")(**inputs), name), expected)
+
+
+def test_packed_sequences_are_kept_apart():
+    positions = torch.cat([torch.arange(7), torch.arange(10)])[None]
+    tokens = torch.randint(99, (1, 17))
+    assert_same_output(tiny("llama"), input_ids=tokens, position_ids=positions, use_cache=False)
+
+
+@pytest.mark.parametrize("form", ["additive", "bool", "block_mask"])
+def test_a_callers_own_mask(form):
+    model, tokens = tiny("llama"), torch.randint(99, (2, 17))
+    visible = (torch.rand(1, 1, 17, 17) < 0.5) | torch.eye(17, dtype=torch.bool)
+    masks = {
+        "additive": torch.where(visible, 0.0, torch.finfo(torch.float32).min),
+        "bool": visible,
+        "block_mask": ext.create_block_mask(
+            lambda b, h, i, j: visible[0, 0, i, j], None, None, 17, 17
+        ),
+    }
+    expected = using(model, "eager")(tokens, attention_mask=masks["additive"]).logits
+    assert_close(using(model, "npu_ext")(tokens, attention_mask=masks[form]).logits, expected)
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_encoders_cross_attention_and_position_bias(kind, padded):
+    sizes = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    batch = padded_batch() if padded else {"input_ids": torch.randint(99, (2, 17))}
+    if kind == "t5":
+        batch["decoder_input_ids"] = torch.randint(99, (2, 5))
+    outputs = []
+    for implementation in ("eager", "npu_ext"):
+        torch.manual_seed(0)
+        model = AutoModel.from_config(
+            AutoConfig.for_model(kind, **sizes), attn_implementation=implementation
+        )
+        outputs.append(model.eval()(**batch).last_hidden_state)
+    assert_close(*outputs)
+
+
+def test_attention_dropout_is_refused_in_training():
+    model, batch = tiny("llama", attention_dropout=0.1), padded_batch()
+    model(**batch)
+    with pytest.raises(ValueError, match=r"dropout is 0\.1.*Set it to 0\.0"):
+        model.train()(**batch)
+
+
+def test_asking_for_the_weights_is_refused():
+    with pytest.raises(ValueError, match=r'output_attentions=True.*"eager"'):
+        tiny("llama")(**padded_batch(), output_attentions=True)
+
+
+def test_continuous_batching_is_refused():
+    from transformers.generation.continuous_batching import PagedAttentionCache
+
+    attention, x = transformers.AttentionInterface()["npu_ext"], torch.zeros(1, 1, 4, 8)
+    with pytest.raises(ValueError, match="continuous batching"):
+        attention(torch.nn.Module(), x, x, x, None, cache=object.__new__(PagedAttentionCache))
+
+
+def test_without_transformers_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModuleNotFoundError, match="hf extra"):
+        ext.register_transformers()

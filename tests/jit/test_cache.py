@@ -1,0 +1,151 @@
+"""The build cache, and what happens without a compiler."""
+
+import os
+import shutil
+import stat
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import check, make_qkv, run_python
+
+import torch_npu_ext as ext
+from torch_npu_ext.jit.cache import cache_folder, cache_key, load_library
+from torch_npu_ext.jit.toolchain import host_toolchain
+
+SOURCE = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
+LOAD = f"""
+from torch_npu_ext.jit.cache import load_library
+from torch_npu_ext.jit.toolchain import host_toolchain
+print(load_library({SOURCE!r}, host_toolchain()).answer())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_NPU_EXT_CACHE_DIR", str(tmp_path / "a folder; $(with) 'text'"))
+    return cache_folder()
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Counts the runs of a compiler that is slow enough for processes to meet."""
+    log, compiler = tmp_path / "builds", tmp_path / "compiler"
+    log.touch()
+    real = host_toolchain().command[0]
+    compiler.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] || {{ echo >> {log}; sleep 2; }}\nexec {real} "$@"\n'
+    )
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    return lambda: len(log.read_text())
+
+
+def test_the_folder_is_private_and_keeps_the_source(folder):
+    assert load_library(SOURCE, host_toolchain()).answer() == 42
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert [file.read_text() for file in folder.glob("*.cpp")] == [SOURCE]
+
+
+def test_the_key_covers_source_flags_compiler_and_cpu(monkeypatch):
+    toolchain = host_toolchain()
+    keys = {
+        cache_key(SOURCE, toolchain),
+        cache_key(SOURCE + " ", toolchain),
+        cache_key(SOURCE, toolchain._replace(command=(*toolchain.command, "-O0"))),
+        cache_key(SOURCE, toolchain._replace(version="another")),
+        cache_key(
+            SOURCE,
+            toolchain._replace(
+                instruction_set="neon" if toolchain.instruction_set != "neon" else "avx2"
+            ),
+        ),
+    }
+    monkeypatch.setattr("platform.machine", lambda: "another")
+    assert len({*keys, cache_key(SOURCE, toolchain)}) == 6
+
+
+def test_eight_processes_that_start_at_once_build_once(folder, builds, tmp_path):
+    barrier = tmp_path / "ready"
+    barrier.mkdir()
+    code = f"""
+import os, sys, time, torch_npu_ext
+os.mkdir(f"{{sys.argv[1]}}/{{os.getpid()}}")
+deadline = time.time() + 300
+while len(os.listdir(sys.argv[1])) < 8 and time.time() < deadline:
+    time.sleep(0.01)
+{LOAD}"""
+    with ThreadPoolExecutor(8) as pool:
+        outputs = list(pool.map(lambda _: run_python(code, barrier).stdout, range(8)))
+    assert outputs == ["42\n"] * 8
+    assert builds() == 1
+
+
+@pytest.mark.parametrize("damaged", ["so", "sha256"])
+def test_a_truncated_entry_heals(folder, builds, damaged):
+    run_python(LOAD)
+    (file,) = folder.glob(f"*.{damaged}")
+    os.truncate(file, file.stat().st_size // 2)
+    for _ in range(2):
+        assert load_library(SOURCE, host_toolchain()).answer() == 42
+        assert builds() == 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda folder, patch: folder.parent.write_text(""), "Not a directory"),
+        (lambda folder, patch: (folder.mkdir(parents=True), folder.chmod(0o777)), "other users"),
+        (
+            lambda folder, patch: patch.setattr("os.geteuid", lambda: os.getuid() + 1),
+            "another user",
+        ),
+        (
+            lambda folder, patch: (folder / f"{cache_key(SOURCE, host_toolchain())}.cpp").mkdir(
+                0o700, parents=True
+            ),
+            "Is a directory",
+        ),
+    ],
+    ids=["cannot-create", "shared", "foreign", "cannot-write"],
+)
+def test_an_unfit_folder_does_not_stop_the_call(folder, spoil, reason, monkeypatch):
+    spoil(folder, monkeypatch)
+    with pytest.warns(UserWarning, match=f"{reason}.*TORCH_NPU_EXT_CACHE_DIR"):
+        assert load_library(SOURCE, host_toolchain()).answer() == 42
+    assert not list(folder.glob("*.so"))
+
+
+def test_a_failed_build_shows_the_command_its_output_and_the_source(folder):
+    with pytest.raises(RuntimeError, match=r"(?s)Command: .*-O2.*Source: .*\.cpp.*no_such_type"):
+        load_library("no_such_type x;", host_toolchain())
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"),
+    [
+        ("no-such-compiler", "'no-such-compiler', which was not found"),
+        (shutil.which("false"), "does not run"),
+    ],
+)
+def test_without_a_compiler_one_warning_says_why(compiler, reason, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (8, 9):
+            check(ext.flex_attention, make_qkv(length))
+    (message,) = (str(warning.message) for warning in caught)
+    assert reason in message
+    assert ext.explain(*make_qkv()).route == "portable"
+    with pytest.raises(ValueError, match=r"'cpp', which cannot serve this call: there is no C\+\+"):
+        ext.flex_attention(*make_qkv(), kernel_options={"route": "cpp"})
+
+
+def test_a_machine_with_no_compiler_on_its_path(tmp_path):
+    code = """
+        import torch_npu_ext as ext
+        from harness import causal, check, make_qkv
+        check(ext.flex_attention, make_qkv(), None, causal)
+    """
+    done = run_python(code, PATH=str(tmp_path), CXX="")
+    assert done.stderr.count("none of g++, clang++ and c++ is on PATH") == 1

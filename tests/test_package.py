@@ -1,0 +1,107 @@
+"""Importing, layering, installing, and the examples."""
+
+import os
+import shutil
+import site
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, run, run_python, skip_outside_ci
+
+import torch_npu_ext as ext
+
+
+def test_the_public_names_are_those_in_the_docs():
+    api = (ROOT / "docs" / "api.md").read_text()
+    documented = [line.split("`")[1] for line in api.splitlines() if line.startswith("## `")]
+    assert sorted(documented) == ext.__all__
+
+
+def test_imports_point_down():
+    done = run(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=ROOT)
+    assert "1 kept, 0 broken" in done.stdout
+
+
+def test_importing_writes_nothing_and_eager_training_never_loads_dynamo(tmp_path):
+    code = """
+        import os, sys, torch, torch_npu_ext as ext
+        assert os.listdir(sys.argv[1]) == []
+        x = torch.randn(1, 2, 8, 16, requires_grad=True)
+        mask = ext.create_block_mask(lambda b, h, i, j: i >= j, None, None, 8, 8)
+        ext.flex_attention(x, x, x, lambda s, b, h, i, j: s.tanh(), mask).sum().backward()
+        print(sorted({"torch._dynamo", "transformers", "sympy"} & set(sys.modules)))
+    """
+    assert run_python(code, tmp_path, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("first_import", "backend"), [("torch._dynamo", "aot_eager"), ("torch_npu_ext", "inductor")]
+)
+def test_a_compiled_call_can_be_the_very_first(first_import, backend, tmp_path):
+    code = f"""
+        import {first_import}, torch
+        from harness import Mode, causal, check, make_qkv
+        bias = torch.randn(8, requires_grad=True)
+        attend = Mode(backend={backend!r}).attention()
+        check(attend, make_qkv(), lambda s, b, h, i, j: s + bias[j], causal, learned=[bias])
+        print("right")
+    """
+    assert run_python(code, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "right\n"
+
+
+def test_another_torch_is_refused():
+    code = "import torch; torch.__version__ = '2.12.1'; import torch_npu_ext"
+    assert "needs torch 2.13, but torch 2.12.1" in run_python(code, status=1).stderr
+
+
+def test_importing_survives_a_backend_that_fails_to_autoload(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so is missing')")
+    metadata = tmp_path / "torch_npu-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: torch-npu\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:load\n")
+    assert "libhccl.so" in run_python("import torch", status=1, PYTHONPATH=str(tmp_path)).stderr
+    report = run(sys.executable, "-m", "torch_npu_ext", "doctor", PYTHONPATH=str(tmp_path)).stdout
+    assert "Import torch_npu_ext first" in report
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_examples_run(example, tmp_path):
+    assert run(sys.executable, example, cwd=tmp_path).stdout
+
+
+def test_the_readmes_example_runs():
+    code = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    assert "route cpp" in run_python(code).stdout
+
+
+@pytest.fixture(scope="module")
+def artifacts(tmp_path_factory):
+    """A git repository, an sdist and a wheel of the working tree."""
+    if not (ROOT / ".git").exists():
+        skip_outside_ci("needs a git checkout")
+    folder = tmp_path_factory.mktemp("artifacts")
+    repository = folder / "repository"
+    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout
+    for name in filter(lambda name: os.path.lexists(ROOT / name), listed.splitlines()):
+        (repository / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, repository / name, follow_symlinks=False)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "test"]):
+        run("git", *command, cwd=repository)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
+    (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{repository}"}
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_install_runs_the_demo_outside_the_checkout(artifacts, source, tmp_path):
+    target = tmp_path / "installed"
+    options = ("--no-deps", "--no-build-isolation", "--no-index", "--target", target)
+    run(sys.executable, "-m", "pip", "install", *options, artifacts[source])
+    assert (target / "torch_npu_ext" / "py.typed").exists()
+    # -S leaves out the hook of the editable install, which would serve any missing file.
+    path = os.pathsep.join([str(target), *site.getsitepackages()])
+    command = (sys.executable, "-S", target / "bin" / "npu-ext", "demo", "--no-model")
+    assert run(*command, cwd=tmp_path, PYTHONPATH=path).stdout.count(" cpp ") == 5
