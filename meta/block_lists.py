@@ -65,7 +65,7 @@ def check_list_shapes(tensors: Sequence[Tensor], grid: Sequence[int], query: Ten
             raise _mismatched(counts, indices)
         if any(a != b for a, b in zip(counts.shape, indices.shape, strict=False)):
             raise _mismatched(counts, indices)
-        batches, heads = (1, 1, *counts.shape[:-1])[-2:]
+        batches, heads = _batches_and_heads(counts)
         for what, letter, has, needs in (
             ("batch size", "B", batches, query.shape[0]),
             ("head count", "H", heads, query.shape[1]),
@@ -75,6 +75,10 @@ def check_list_shapes(tensors: Sequence[Tensor], grid: Sequence[int], query: Ten
                     f"flex_attention: block_mask has {what} {has} but query has {needs}. "
                     f"Create it with {letter}={needs}, or {letter}=None if the mask ignores it."
                 )
+
+
+def _batches_and_heads(counts: Tensor) -> tuple[int, ...]:
+    return (1, 1, *counts.shape[:-1])[-2:]
 
 
 def _mismatched(counts: Tensor, indices: Tensor) -> ValueError:
@@ -110,7 +114,8 @@ def fitted_lists(
             )
     lists = [_as_int32(tensor) for tensor in tensors]
     if lists[0].dim() != 3 or lists[0].shape != lists[-2].shape:
-        shared = torch.broadcast_shapes((1, 1), *(counts.shape[:-1] for counts in lists[::2]))
+        partial, full = _batches_and_heads(lists[0]), _batches_and_heads(lists[-2])
+        shared = [b if a == 1 else a for a, b in zip(partial, full, strict=True)]
         lists = [t.expand(*shared, *t.shape[-1 - n % 2 :]) for n, t in enumerate(lists)]
     return BlockLists(grid, tuple(lists))
 

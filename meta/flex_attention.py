@@ -36,7 +36,7 @@ class Arguments(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Backward uses the last two. In lse a huge maximum, as from an additive mask, hides the sum."""
+    """Backward uses the last two: in lse, a huge maximum from an additive mask hides the sum."""
 
     out: Tensor
     lse: Tensor

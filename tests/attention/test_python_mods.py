@@ -175,7 +175,7 @@ def test_lookups_fault_only_at_visible_positions():
 
     out = ext.flex_attention(*qkv, score_mod, mask_mod=lambda b, h, i, j: j < 5)
     assert_close(out, reference(qkv[0], qkv[1][:, :, :5], qkv[2][:, :, :5], score_mod)[0])
-    with pytest.raises(IndexError, match="score_mod indexes past.*q_idx=5, kv_idx=5"):
+    with pytest.raises(IndexError, match=r"score_mod indexes past.*q_idx=5, kv_idx=5"):
         ext.flex_attention(*qkv, score_mod, mask_mod=causal)
     with pytest.raises(RuntimeError, match="score_mod indexes past"):
         AOT.attention()(*qkv, score_mod, mask_mod=causal)
@@ -183,7 +183,7 @@ def test_lookups_fault_only_at_visible_positions():
 
 def test_a_mask_that_turns_on_a_bad_lookup_is_refused():
     short = torch.ones(5, 3)
-    with pytest.raises(IndexError, match="mask_mod indexes past.*kv_idx=5"):
+    with pytest.raises(IndexError, match=r"mask_mod indexes past.*kv_idx=5"):
         ext.flex_attention(*make_qkv(), mask_mod=lambda b, h, i, j: short[j].sum() < 0)
 
 

@@ -24,19 +24,26 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86
 def exercise(dtype):
     """Forward, backward, decoding and mask building, with most kinds of operation."""
     torch.set_num_threads(3)
-    table, scale = torch.randn(4, 2000, requires_grad=True), torch.tensor(0.8, requires_grad=True)
+    learned = {"dtype": torch.promote_types(dtype, torch.float32), "requires_grad": True}
+    table, scale = torch.randn(4, 2000, **learned), torch.tensor(0.8, **learned)
     ids, flags = torch.arange(2100) // 190, torch.arange(2100) % 11 != 0
 
     def score_mod(s, b, h, i, j):
-        capped = 3 * torch.tanh(s * scale / 3) + table[h, i - j] + table[0, j * j % 7].exp().log1p()
+        capped = (
+            3 * torch.tanh(s * scale / 3)
+            + table[h, (i - j) % 2000]
+            + table[0, j * j % 7].exp().log1p()
+        )
         return capped + torch.exp2(-h.double()) * ((j - i) // 50)
 
     def mask_mod(b, h, i, j):
-        return ((ids[i] == ids[j]) | (j > 500)) & flags[j] & (i * 0.7 + 600 > j)
+        return ((ids[i] == ids[j]) | (j > 500)) & flags[j] & ((i * 0.7 + 600 > j) | (j > 2050))
 
     for lengths, depth in (((150, 270), 40), ((1, 900), 64)):
         qkv = make_qkv(*lengths, heads=4, kv_heads=2, depth=depth, dtype=dtype)
         check(CPP.attention(), qkv, score_mod, mask_mod, learned=[table, scale], enable_gqa=True)
+    with pytest.raises(IndexError, match="index 2100 in dimension 0"):
+        CPP.attention()(*make_qkv(1, 2200, dtype=dtype), score_mod, mask_mod=mask_mod)
     arguments = (mask_mod, None, None, 2100, 2100, "cpu", 10)
     ours, theirs = ext.create_block_mask(*arguments), torch_flex.create_block_mask(*arguments)
     assert torch.equal(ours.kv_indices, theirs.kv_indices)

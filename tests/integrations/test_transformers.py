@@ -52,7 +52,7 @@ def loss_and_gradients(model, batch, forward=None):
     tokens, mask = batch["input_ids"], batch["attention_mask"]
     # Padding sees nothing, and implementations differ on what it then predicts.
     labels = tokens.masked_fill((mask * mask.roll(1, 1)) == 0, -100)
-    loss = (forward or model)(**batch, labels=labels, use_cache=False).loss
+    loss = (model if forward is None else forward)(**batch, labels=labels, use_cache=False).loss
     return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
 
@@ -173,11 +173,8 @@ def test_asking_for_the_weights_is_refused():
 
 
 def test_continuous_batching_is_refused():
-    from transformers.generation.continuous_batching import PagedAttentionCache
-
-    attention, x = transformers.AttentionInterface()["npu_ext"], torch.zeros(1, 1, 4, 8)
-    with pytest.raises(ValueError, match="continuous batching"):
-        attention(torch.nn.Module(), x, x, x, None, cache=object.__new__(PagedAttentionCache))
+    with pytest.raises(ValueError, match="npu_ext is not supported for continuous batching"):
+        tiny("llama").generate_batch([[3, 4]], transformers.GenerationConfig(max_new_tokens=2))
 
 
 def test_without_transformers_the_error_says_what_to_install(monkeypatch):

@@ -46,7 +46,7 @@ class AnyLength(Attention):
 
 class OutsideTheClosedSet(Attention):
     def score_mod(self, s, b, h, i, j):
-        return s + self.table[:, i].dot(self.table[:, j])
+        return s + self.table.T[i].dot(self.table.T[j])
 
     def expected(self, query, key, value):
         bias = self.table.T @ self.table

@@ -193,6 +193,22 @@ def test_a_graph_break_at_the_call_falls_back_to_eager_rules():
     check(torch.compile(ext.flex_attention, backend="aot_eager"), make_qkv(), score_mod, causal)
 
 
+def test_attributes_set_around_a_compiled_call_are_kept():
+    class State:
+        phase = None
+
+    @AOT.compile
+    def step(state, *qkv):
+        state.phase = "before"
+        out = ext.flex_attention(*qkv, mask_mod=causal)
+        state.phase = "after"
+        return out
+
+    state = State()
+    step(state, *make_qkv())
+    assert state.phase == "after"
+
+
 def test_compiled_graphs_hold_our_op_and_no_higher_order_op():
     from torch._dynamo.backends.common import aot_autograd
 

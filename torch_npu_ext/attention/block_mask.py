@@ -57,9 +57,10 @@ def create_block_mask(
 
     partial = states == PARTIAL if separate_full_blocks else states != HIDDEN
     full = states == FULL if separate_full_blocks else None
-    by_query: Any = (*_as_lists(partial), *_as_lists(full))
-    by_key: Any = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
-    mask = BlockMask((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)  # type: ignore[call-arg]
+    by_query = (*_as_lists(partial), *_as_lists(full))
+    by_key = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
+    fields: Any = ((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)
+    mask = BlockMask(*fields)
     if compute_dq_write_order:
         _torch_private.set_dq_write_order(mask, dq_kv_order)
     return mask

@@ -30,9 +30,7 @@ class CallWithMods(HigherOrderOperator):
         wrapt.register_post_import_hook(self._introduce_to_dynamo, _VARIABLES_MODULE)
 
     def _introduce_to_dynamo(self, variables: Any) -> None:
-        variables._hop_name_to_variable_class[self.name()] = (
-            variables.FlexAttentionHigherOrderVariable
-        )
+        variables._hop_name_to_variable_class[self.name()] = _variable_class(variables)
 
     @_torch_private.never_compiled
     def __call__(  # The positions are those of torch's flex_attention op.
@@ -49,6 +47,21 @@ class CallWithMods(HigherOrderOperator):
     ) -> Any:
         score, mask = _bound(score_mod, score_captures), _bound(ends_in_mask_mod[-1], mask_captures)
         return self._body(score, mask, *operands)
+
+
+def _variable_class(variables: Any) -> type:
+    class CallWithModsVariable(variables.FlexAttentionHigherOrderVariable):
+        def create_wrapped_node(self, tx: Any, *args: Any) -> Any:
+            # Tracing a mod swaps Dynamo's table of side effects for a copy, but objects whose
+            # attributes were set before keep writing to the old one. The caller's later writes,
+            # such as `self.step = 2` after the attention, would be lost.
+            table = tx.output.side_effects
+            traced = super().create_wrapped_node(tx, *args)
+            vars(table).update(vars(tx.output.side_effects))
+            tx.output.side_effects = table
+            return traced
+
+    return CallWithModsVariable
 
 
 def _bound(mod: Mod, captures: tuple[Any, ...]) -> Mod:

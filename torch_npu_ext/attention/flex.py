@@ -112,7 +112,7 @@ def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
     for tensor in captures.tensors:
         check_plain("a tensor that a mod captures", tensor)
-    return meta.Arguments(*operands[:3], mods, *captures, *operands[3:])
+    return meta.Arguments._make((*operands[:3], mods, *captures, *operands[3:]))
 
 
 def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> PythonCall:

@@ -78,7 +78,7 @@ class Problem:
     def _forward(self, implementation: str) -> Callable[[], Tensor]:
         if implementation == SDPA:
             options = sdpa_arguments(self.variant, self.inputs[0])
-            sdpa = torch.nn.functional.scaled_dot_product_attention
+            sdpa: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
             return functools.partial(sdpa, *self.inputs, **options)
         function: Callable[..., Tensor] = flex_attention
         if implementation == COMPILED_FLEX:

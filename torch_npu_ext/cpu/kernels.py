@@ -47,7 +47,7 @@ def backward(
     ]
     grad_key, grad_value = meta.empty_like_heads(call.key), meta.empty_like_heads(call.value)
     arguments = [grad_out, row_terms, query_copies, grad_key, grad_value]
-    tail = [plan.tasks, int(plan.tasks_own_heads), *tensor_copies, 0]
+    tail: list[Argument] = [plan.tasks, int(plan.tasks_own_heads), *tensor_copies, 0]
     _launch("backward", call, [*arguments, *tail], differentiated)
 
     grad_query = meta.empty_like_heads(call.query).copy_(_total(query_copies)[..., :depth])

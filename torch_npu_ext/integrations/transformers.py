@@ -85,6 +85,8 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`. `s_aux` holds one sink for each head."""
     _refuse_unsupported(dropout, kwargs)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
     shape = (*query.shape[:3], key.shape[2])
     biases = [] if position_bias is None else [_by_pair("position_bias", position_bias, shape)]
     block_mask = attention_mask if isinstance(attention_mask, BlockMask) else None
@@ -95,10 +97,9 @@ def attention(
             biases.append(pairs)
         else:
             mask_mod = _nonzero(pairs)
-    elif attention_mask is None and query.shape[2] > 1:
+    elif attention_mask is None and query.shape[2] > 1 and is_causal:
         # The rule of transformers' sdpa, for models that leave causality to the attention.
-        if getattr(module, "is_causal", True) if is_causal is None else is_causal:
-            mask_mod = _causal
+        mask_mod = _causal
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         if softcap is not None:
@@ -126,11 +127,6 @@ def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
         raise ValueError(
             f'attn_implementation="{NAME}": the attention dropout is {dropout}, and only 0 is '
             "supported. Set it to 0.0 in the model's config, or call model.eval()."
-        )
-    if type(kwargs.get("cache")).__name__ == "PagedAttentionCache":
-        raise ValueError(
-            f'attn_implementation="{NAME}": continuous batching is not supported. '
-            "Use model.generate with a padded batch."
         )
     if kwargs.get("output_attentions"):
         raise ValueError(

@@ -78,8 +78,10 @@ class Recording:
                 value
             ) is torch.SymInt:
                 value = self._integer(value)
-            elif type(value) is torch.SymFloat:  # a product is a form that compilers keep dynamic
-                value = self.index(torch.ones((), dtype=torch.float64, device="cpu") * value, ())
+            elif type(value) is torch.SymFloat:
+                # Compilers keep a float dynamic only where it is an operand of arithmetic.
+                one: Any = torch.ones((), dtype=torch.float64, device="cpu")
+                value = self.index(one * value, ())
             elif isinstance(value, _FLOATS):
                 self.floats.append(float(value))
                 held_as = dtype if dtype.is_floating_point else torch.float64

@@ -43,9 +43,11 @@ def classify_with(
         for queries in pieces(band, height):
             for keys in pieces(slice(0, grid.keys), width):
                 indices = Tile(queries, keys).indices(batches, heads, states.device)
-                shape = (1, 1, queries.stop - queries.start, keys.stop - keys.start)
-                pairs = visible(indices)
-                blocks = _in_blocks(pairs.expand(torch.broadcast_shapes(pairs.shape, shape)), grid)
+
+                pairs, _, _ = torch.broadcast_tensors(
+                    visible(indices), indices["q_idx"], indices["kv_idx"]
+                )
+                blocks = _in_blocks(pairs, grid)
                 row, column = queries.start // grid.q_block, keys.start // grid.kv_block
                 rows = slice(row, row + blocks.shape[2])
                 columns = slice(column, column + blocks.shape[4])

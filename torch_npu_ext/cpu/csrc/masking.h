@@ -27,7 +27,7 @@ template <bool Possible> struct Faults {
     }
   }
   INLINE void report(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q) const {
-    if (Possible && any(key_plus_one)) report_first(runtime, failure, b, h, q, key_plus_one);
+    if (Possible && any(to_bool(key_plus_one))) report_first(runtime, failure, b, h, q, key_plus_one);
   }
 };
 
