@@ -32,22 +32,54 @@ template <class V> struct Reduced {
   using Layout = FloatLayout<T>;
   // Adding this rounds to an integer, which lands in the low bits with the exponent's bias on it.
   static constexpr T kRounder = T(i64{3} << (Layout::kMantissaBits - 1)) + Layout::kBias;
+  static constexpr T kLog2E = 1.44269504088896340736;
 
   V rounded, rest;
 
-  INLINE explicit Reduced(V x) : rounded(x * T(1.44269504088896340736) + kRounder) {
+  INLINE explicit Reduced(V x) : rounded(x * kLog2E + kRounder) {
     const V n = rounded - kRounder;
     rest = x - n * Layout::kLn2High - n * Layout::kLn2Low;
   }
-  INLINE V two_to_the_n() const { return (V)((Bits<V>)rounded << Layout::kMantissaBits); }
+  static INLINE V power_of_two(V rounded) { return (V)((Bits<V>)rounded << Layout::kMantissaBits); }
 };
 
-// exp(x) for x <= 0. Weights too small to matter become exactly 0: as subnormals they would slow
-// the matrix products down.
+// exp(x) for x <= 0, in place. The vectors go through each step together, which hides the
+// latency of the long chain. Weights too small to matter become exactly 0: as subnormals they
+// would slow the matrix products down.
+template <int Count> INLINE void softmax_exp(RealV (&x)[Count]) {
+  using Steps = Reduced<RealV>;
+  RealV scale[Count], value[Count];
+  if constexpr (kSame<Real, float>) {
+    // 2^f on [-1/2, 1/2], fitted for the least relative error, which is 9.2e-8.
+    constexpr float kFit[] = {1.326472725e-3f, 9.671512688e-3f, 5.550733744e-2f, 2.402224208e-1f,
+                              6.931469776e-1f, 1.0f};
+    RealV f[Count];
+    UNROLL for (int i = 0; i < Count; ++i) {
+      const RealV rounded = x[i] * Steps::kLog2E + Steps::kRounder;
+      f[i] = x[i] * Steps::kLog2E - (rounded - Steps::kRounder);
+      scale[i] = Steps::power_of_two(rounded);
+      value[i] = splat<RealV>(kFit[0]);
+    }
+    UNROLL for (int term = 1; term < 6; ++term) {
+      UNROLL for (int i = 0; i < Count; ++i) value[i] = value[i] * f[i] + kFit[term];
+    }
+  } else {
+    UNROLL for (int i = 0; i < Count; ++i) {
+      const Steps reduced(x[i]);
+      scale[i] = Steps::power_of_two(reduced.rounded);
+      value[i] = exp_slope(reduced.rest) * reduced.rest + 1;
+    }
+  }
+  UNROLL for (int i = 0; i < Count; ++i) {
+    const Bool negligible = convert<Bool>(x[i] < FloatLayout<Real>::kNegligibleLog);
+    x[i] = (RealV)((Bool)(value[i] * scale[i]) & ~negligible);
+  }
+}
+
 INLINE RealV softmax_exp(RealV x) {
-  const Reduced<RealV> reduced(x);
-  const RealV value = (exp_slope(reduced.rest) * reduced.rest + 1) * reduced.two_to_the_n();
-  return (RealV)((Bool)value & ~convert<Bool>(x < FloatLayout<Real>::kNegligibleLog));
+  RealV one[1] = {x};
+  softmax_exp(one);
+  return one[0];
 }
 
 // exp(rest) * 2^n, in two steps, since 2^n alone may overflow or be subnormal.
@@ -76,7 +108,7 @@ INLINE F32 vector_exp2(F32 x) {
 // Through expm1, which keeps the relative error small near 0, where soft-capping works.
 INLINE F32 vector_tanh(F32 x) {
   const Reduced<F32> reduced(clamped(x + x, 20));
-  const F32 scale = reduced.two_to_the_n();
+  const F32 scale = reduced.power_of_two(reduced.rounded);
   const F32 expm1 = exp_slope(reduced.rest) * reduced.rest * scale + (scale - 1);
   return expm1 / (expm1 + 2);
 }

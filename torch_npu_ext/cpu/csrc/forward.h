@@ -177,46 +177,66 @@ class ForwardWorker {
                  {scores, kScoreStride, span.keys(), nullptr});
       }
       Real keep[kGroupRows + kLanes] = {};
-      update_softmax(rows_ + r, count, span, softmax.from_row(r, width_), keep);
+      const Softmax group = softmax.from_row(r, width_);
+      if (visibility_.all_visible) modify_scores<true>(rows_ + r, count, span, group, keep);
+      else modify_scores<false>(rows_ + r, count, span, group, keep);
+      exponentiate(count, span, group, keep);
       multiply(count, {scores, kScoreStride, 1}, value_rows.from_step(span.first_key()), real_keys,
-               {softmax.weighted + r * width_, width_, width_, keep});
+               {group.weighted, width_, width_, keep});
     }
   }
 
-  // Turns the scores into weights. `keep` gets the factor on each row's earlier sums.
-  NOINLINE void update_softmax(const QueryRow* rows, int count, Span span, const Softmax softmax, Real* keep) {
+  // Applies the mods and raises each row's max. `keep` gets the log of the factor on its sums.
+  template <bool AllVisible>
+  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, const Softmax softmax, Real* keep) {
     const MaskedKeys& tile = visibility_.keys;
-    const bool all_visible = visibility_.all_visible;
-    // All maxima come first, so that no row waits for its own reduction.
     for (int r = 0; r < count; ++r) {
       RealV* scores = reinterpret_cast<RealV*>(scores_ + r * kScoreStride);
       const Score::Row mod{call_.captures, columns_, tile.batch, rows[r].head, rows[r].index};
       Faults<Score::kCanFault> faults;
-      RealV max = splat<RealV>(softmax.max[r]);
-      for (int v = span.first; v < span.last; ++v) {
-        Bool fault{};
-        RealV score = mod.value(v, scores[v], fault);
-        if (!all_visible) {
-          score = select(visibility_.lanes[r][v], score, splat<RealV>(-kInfinity));
-          fault &= visibility_.lanes[r][v];
+      RealV max[2] = {splat<RealV>(softmax.max[r]), splat<RealV>(-kInfinity)};
+      for (int pair = span.first; pair < span.last; pair += 2) {
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const int v = pair + i;
+          Bool fault{};
+          RealV score = mod.value(v, scores[v], fault);
+          if constexpr (!AllVisible) {
+            score = select(visibility_.lanes[r][v], score, splat<RealV>(-kInfinity));
+            fault &= visibility_.lanes[r][v];
+          }
+          faults.note(fault, tile.first, v);
+          scores[v] = score;
+          max[i] = vector_max(score, max[i]);
         }
-        faults.note(fault, tile.first, v);
-        scores[v] = score;
-        max = vector_max(score, max);
       }
       faults.report(call_.runtime, kScoreFault, tile.batch, rows[r].head, rows[r].index);
-      const Real new_max = max_of_lanes(max);
+      const Real new_max = max_of_lanes(vector_max(max[0], max[1]));
       keep[r] = softmax.max[r] - shift_for(new_max);
       softmax.max[r] = new_max;
     }
+  }
+
+  // Turns the scores into weights, and `keep` from its log into the factor.
+  NOINLINE void exponentiate(int count, Span span, const Softmax softmax, Real* keep) {
     for (int r = 0; r < count; r += kLanes) store(keep + r, softmax_exp(load(keep + r)));
     for (int r = 0; r < count; ++r) {
       RealV* scores = reinterpret_cast<RealV*>(scores_ + r * kScoreStride);
       const RealV shift = splat<RealV>(shift_for(softmax.max[r]));
       RealV sum{};
-      for (int v = span.first; v < span.last; ++v) sum += scores[v] = softmax_exp(scores[v] - shift);
+      int v = span.first;
+      for (; v + 4 <= span.last; v += 4) sum += to_weights<4>(scores + v, shift);
+      if (v < span.last) sum += to_weights<2>(scores + v, shift);
       softmax.sum[r] = softmax.sum[r] * keep[r] + sum;
     }
+  }
+
+  template <int Count> static INLINE RealV to_weights(RealV* scores, RealV shift) {
+    RealV weights[Count];
+    UNROLL for (int i = 0; i < Count; ++i) weights[i] = scores[i] - shift;
+    softmax_exp(weights);
+    RealV sum = scores[0] = weights[0];
+    UNROLL for (int i = 1; i < Count; ++i) sum += scores[i] = weights[i];
+    return sum;
   }
 
   const ForwardCall& call_;
