@@ -51,20 +51,23 @@ def check_list_shapes(tensors: Sequence[Tensor], grid: Sequence[int], query: Ten
         raise ValueError(
             f"flex_attention: block_mask has BLOCK_SIZE {tuple(grid[2:])}. Use positive sizes."
         )
-    for position, tensor in enumerate(tensors):
-        name = f"block_mask.{LIST_NAMES[position]}"
-        if tensor.device != query.device:
+    device = query.device
+    for name, tensor in zip(LIST_NAMES, tensors, strict=False):
+        if tensor.device != device:
             raise ValueError(
-                f"flex_attention: {name} is on {tensor.device} but query is on {query.device}. "
-                "Move the mask with block_mask.to(query.device)."
+                f"flex_attention: block_mask.{name} is on {tensor.device} but query is on "
+                f"{device}. Move the mask with block_mask.to(query.device)."
             )
         if tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"flex_attention: {name} is {tensor.dtype}. Use torch.int32.")
+            raise TypeError(
+                f"flex_attention: block_mask.{name} is {tensor.dtype}. Use torch.int32."
+            )
     for counts, indices in zip(tensors[::2], tensors[1::2], strict=True):
-        if not 1 <= counts.dim() <= 3 or indices.dim() != counts.dim() + 1:
-            raise _mismatched(counts, indices)
-        if any(a != b for a, b in zip(counts.shape, indices.shape, strict=False)):
-            raise _mismatched(counts, indices)
+        if not 1 <= counts.dim() <= 3 or indices.shape[:-1] != counts.shape:
+            raise ValueError(
+                f"flex_attention: block_mask has block counts of shape {tuple(counts.shape)} and "
+                f"indices of shape {tuple(indices.shape)}. Use [B, H, rows] and [B, H, rows, n]."
+            )
         batches, heads = _batches_and_heads(counts)
         for what, letter, has, needs in (
             ("batch size", "B", batches, query.shape[0]),
@@ -79,13 +82,6 @@ def check_list_shapes(tensors: Sequence[Tensor], grid: Sequence[int], query: Ten
 
 def _batches_and_heads(counts: Tensor) -> tuple[int, ...]:
     return (1, 1, *counts.shape[:-1])[-2:]
-
-
-def _mismatched(counts: Tensor, indices: Tensor) -> ValueError:
-    return ValueError(
-        f"flex_attention: block_mask has block counts of shape {tuple(counts.shape)} and indices "
-        f"of shape {tuple(indices.shape)}. Use [B, H, rows] and [B, H, rows, n]."
-    )
 
 
 def fitted_lists(

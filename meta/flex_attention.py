@@ -13,6 +13,13 @@ from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPES
 
 INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_EQUAL_SIZES = (
+    ("batch size", 0, "key", "query"),
+    ("head_dim", 3, "key", "query"),
+    ("batch size", 0, "value", "key"),
+    ("head count", 1, "value", "key"),
+    ("length", 2, "value", "key"),
+)
 
 
 class Arguments(NamedTuple):
@@ -33,6 +40,10 @@ class Arguments(NamedTuple):
     @property
     def captures(self) -> Captures:
         return Captures(self.tensors, self.ints, self.floats)
+
+    @property
+    def differentiable(self) -> tuple[Tensor, ...]:
+        return self.query, self.key, self.value, *self.tensors
 
 
 class Results(NamedTuple):
@@ -98,17 +109,12 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
                 f"flex_attention: {name} is on {tensor.device} but query is on {query.device}. "
                 "Move them to one device."
             )
-    for what, dim, name, tensor, other_name, other in (
-        ("batch size", 0, "key", key, "query", query),
-        ("head_dim", 3, "key", key, "query", query),
-        ("batch size", 0, "value", value, "key", key),
-        ("head count", 1, "value", value, "key", key),
-        ("length", 2, "value", value, "key", key),
-    ):
-        if tensor.shape[dim] != other.shape[dim]:
+    shapes = {"query": query.shape, "key": key.shape, "value": value.shape}
+    for what, dim, name, other in _EQUAL_SIZES:
+        if shapes[name][dim] != shapes[other][dim]:
             raise ValueError(
-                f"flex_attention: {name} has {what} {tensor.shape[dim]} but {other_name} has "
-                f"{other.shape[dim]}. Make them equal; shapes are [batch, heads, length, head_dim]."
+                f"flex_attention: {name} has {what} {shapes[name][dim]} but {other} has "
+                f"{shapes[other][dim]}. Make them equal; the layout is [B, H, length, head_dim]."
             )
     heads, kv_heads = query.shape[1], key.shape[1]
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
@@ -177,9 +183,9 @@ def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
 
 
 def empty_results(query: Tensor, value: Tensor) -> Results:
-    shape, dtype = query.shape[:3], compute_dtype(query.dtype)
-    statistics = (query.new_empty(shape, dtype=dtype) for _ in range(3))
-    return Results(empty_like_heads(query, value.shape[3]), *statistics)
+    lse = query.new_empty(query.shape[:3], dtype=compute_dtype(query.dtype))
+    out = empty_like_heads(query, value.shape[3])
+    return Results(out, lse, torch.empty_like(lse), torch.empty_like(lse))
 
 
 def empty_gradients(args: Arguments, differentiated: Sequence[int]) -> Gradients:

@@ -142,7 +142,7 @@ class _FlexAttentionBackward(_torch_private.KernelFunction):
 @_torch_private.never_compiled
 def _forward_with_autograd(keyset: Any, *arguments: Any) -> Any:
     args = Arguments(*arguments)
-    inputs = (args.query, args.key, args.value, *args.tensors)
+    inputs = args.differentiable
     if not _torch_private.may_be_differentiated(inputs):
         return _torch_private.below_autograd(flex_attention, keyset, *args)
     return _torch_private.apply_kernel_function(_FlexAttention, keyset, args, *inputs)

@@ -51,7 +51,8 @@ def autograd_function_being_applied(below: CodeType) -> str | None:
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    return any(kind.__name__ == "DTensor" for kind in type(tensor).__mro__)
+    kind = type(tensor)
+    return kind is not Tensor and any(base.__name__ == "DTensor" for base in kind.__mro__)
 
 
 def may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
@@ -59,6 +60,14 @@ def may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
         return True
     in_forward_mode = forward_ad._current_level >= 0
     return in_forward_mode and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def call_op(op: Any, args: Sequence[Any], differentiable: Sequence[Tensor]) -> Any:
+    """Skips the op's Autograd kernel, a round trip into Python, if it would have nothing to do."""
+    if inside_transform() or may_be_differentiated(differentiable):
+        return op(*args)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)
 
 
 def apply_kernel_function(function: Any, *args: Any) -> Any:

@@ -155,7 +155,9 @@ def test_unlisted_blocks_are_hidden_and_full_blocks_skip_the_mask(mode):
 @every_mode
 def test_a_mask_for_another_length_is_refused_with_both_sizes(mode):
     mask = ext.create_block_mask(causal, None, None, 256, 256)
-    with pytest.raises(ValueError, match=r"made for 256 queries and 256 keys.* 100 queries and 100"):
+    with pytest.raises(
+        ValueError, match=r"made for 256 queries and 256 keys.* 100 queries and 100"
+    ):
         mode.attention()(*make_qkv(100), block_mask=mask)
 
 

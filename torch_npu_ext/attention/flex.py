@@ -133,7 +133,9 @@ def _attend(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[
     except OutsideClosedSet as error:
         outside = str(error)
     else:
-        return tuple(ops.flex_attention(*arguments)[:3])
+        return tuple(
+            _torch_private.call_op(ops.flex_attention, arguments, arguments.differentiable)[:3]
+        )
 
     call = python_call(score_mod, mask_mod, operands)
     device = call.query.device

@@ -72,14 +72,16 @@ def launch(spec: KernelSpec, arguments: Sequence[Argument], captures: Captures) 
 def _words(arguments: Iterable[Argument]) -> list[int]:
     words: list[int] = []
     for argument in arguments:
-        if type(argument) is Absent:
+        if isinstance(argument, Tensor):
+            words.append(argument.data_ptr())
+            words += argument.shape
+            words += argument.stride()
+        elif isinstance(argument, Absent):
             words += [0] * (1 + 2 * argument.rank)
-        elif isinstance(argument, int):
-            words.append(argument)
         elif isinstance(argument, float):
             words += _WORD.unpack(_DOUBLE.pack(argument))
-        elif isinstance(argument, Tensor):
-            words += (argument.data_ptr(), *argument.shape, *argument.stride())
+        else:
+            words.append(argument)
     return words
 
 
