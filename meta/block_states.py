@@ -1,5 +1,6 @@
 """Checks and fake kernel of block_states, the op behind create_block_mask."""
 
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -15,7 +16,7 @@ SIZE_NAMES = ("B", "H", "Q_LEN", "KV_LEN", "BLOCK_SIZE[0]", "BLOCK_SIZE[1]")
 def check_sizes(sizes: Sequence[int]) -> None:
     for name, size in zip(SIZE_NAMES, sizes, strict=True):
         lowest = 1 if name.startswith("BLOCK") else 0
-        if isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)):
+        if isinstance(size, bool) or not isinstance(size, (numbers.Integral, torch.SymInt)):
             raise TypeError(f"create_block_mask: {name} is {size!r}. Pass an int.")
         if size < lowest:
             raise ValueError(f"create_block_mask: {name} is {size}. Pass at least {lowest}.")

@@ -1,9 +1,8 @@
 """The private torch APIs that we need, other than Dynamo's (see attention/dynamo.py)."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -37,17 +36,9 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def autograd_function_being_applied(below: CodeType) -> str | None:
-    """The name of the autograd.Function whose `apply` is on the stack, below a call of `below`."""
-    name = None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is below:
-            return name
-        if frame.f_code is _APPLY_CODE:
-            name = str(frame.f_locals["cls"].__name__)
-        frame = frame.f_back
-    return None
+def autograd_function_applied_by(frame: FrameType) -> str | None:
+    """The name of the autograd.Function, if this is the frame of its `apply`."""
+    return str(frame.f_locals["cls"].__name__) if frame.f_code is _APPLY_CODE else None
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -91,6 +82,10 @@ def outer_transforms_recording() -> Iterator[None]:
 
 def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
 
 
 def without_dispatch_key(name: str) -> Any:

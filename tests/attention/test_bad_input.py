@@ -96,6 +96,7 @@ BAD_CALLS = [
     ({"score_mod": lambda s, b, h, i, j: s & i}, TypeError, "'and' to torch.float32"),
     ({"score_mod": lambda s, b, h, i, j: torch.where(i, s, 0)}, TypeError, "condition of"),
     ({"mask_mod": lambda b, h, i, j: i < 2**70}, ValueError, "does not fit in 64 bits"),
+    ({"mask_mod": lambda b, h, i, j: torch.rand(()) < 0.9}, ValueError, "cannot be random"),
     ({"score_mod": too_long}, ValueError, "more than 2048 operations"),
     (
         {"score_mod": lambda s, b, h, i, j: table.to("meta")[i, j]},

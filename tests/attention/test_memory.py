@@ -54,6 +54,18 @@ for length in (int(length), 10 * int(length)):
     assert long < score_matrix
 
 
+def test_a_tensor_that_a_python_mod_derives_is_not_kept_for_each_strip():
+    code = """
+for length in (800, 8000):
+    qkv, codes = make_qkv(length, heads=1), torch.randn(length, 64)
+    score_mod = lambda s, b, h, i, j: s + codes.sin()[i] @ codes.cos()[j]
+    near = lambda b, h, i, j: (i - j).abs() < 32
+    print(peak_megabytes(lambda: ext.flex_attention(*qkv, score_mod, mask_mod=near)))
+"""
+    short, long = map(float, run_python(PREAMBLE + code, **MALLOC).stdout.split())
+    assert long < 13 * short
+
+
 def test_masks_for_65536_tokens_stay_under_200_megabytes():
     code = """
 ids = torch.arange(65536) // 3001

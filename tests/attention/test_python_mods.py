@@ -109,6 +109,77 @@ def test_block_lists_stay_binding(mode):
     check(mode.attention(), qkv, latent, selected_tiles, block_mask=mask, learned=[q_latent])
 
 
+@in_modes(EAGER, AOT)
+def test_the_score_mod_never_meets_a_hidden_position(mode):
+    weight, embedding = torch.randn(4, requires_grad=True), torch.nn.Embedding(LENGTH, 4)
+
+    def with_distance(distance):
+        def score_mod(s, b, h, i, j):
+            d = distance(i, j)
+            learned = embedding(d)[h] - weight[h] * torch.log(1.0 + d)
+            return s + q_latent[b, h, i] @ k_latent[b, 0, j] + learned + 8 // (d + 1)
+
+        return score_mod
+
+    qkv = make_qkv(LENGTH, heads=4)
+    out = mode.attention()(*qkv, with_distance(lambda i, j: i - j), mask_mod=causal)
+    expected = reference(*qkv, with_distance(lambda i, j: (i - j).abs()), causal)[0]
+    assert_close(out, expected)
+    assert_same_gradients([out], [expected], [*qkv, weight, embedding.weight, q_latent])
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, i, j: (j < 1) & (top_tiles[j, 0, 0, 0] >= 0),
+        lambda b, h, i, j: torch.where(j < 1, top_tiles[j, 0, 0, 0] >= 0, False),
+        lambda b, h, i, j: ~((j >= 1) | (top_tiles[j, 0, 0, 0] < 0)),
+    ],
+)
+def test_a_mask_may_guard_its_own_lookup(mask_mod):
+    qkv = make_qkv(heads=4)
+    assert_close(ext.flex_attention(*qkv, latent, mask_mod=mask_mod), qkv[2][:, :, [0] * 8])
+
+
+def test_16_bit_captures_are_computed_and_summed_in_float32():
+    table, edges = torch.randn(2, 8).bfloat16().requires_grad_(), 2 ** torch.arange(7)
+
+    def biased(table):
+        return lambda s, b, h, i, j: s + table[h, (abs(i - j) >= edges).sum()] * (1 + j / 300)
+
+    qkv = make_qkv(600, grad=False)
+    out, expected = (
+        ext.flex_attention(*qkv, biased(table)),
+        reference(*qkv, biased(table.double()))[0],
+    )
+    assert_close(out, expected)
+    assert_same_gradients([out], [expected], [table])
+
+
+@in_modes(EAGER, AOT)
+def test_in_place_operators_stay_inside_their_mod(mode):
+    def mask_mod(b, h, i, j):
+        visible = i < 6
+        i += 2
+        visible &= i >= j
+        return visible
+
+    qkv = make_qkv(heads=4)
+    expected = reference(*qkv, latent, lambda b, h, i, j: (i < 6) & (i + 2 >= j))[0]
+    assert_close(mode.attention()(*qkv, latent, mask_mod=mask_mod), expected)
+
+
+@pytest.mark.parametrize("is_tensor", [torch.is_tensor, lambda x: isinstance(x, torch.Tensor)])
+def test_a_mod_that_tests_for_a_tensor_gets_one(is_tensor):
+    check(ext.flex_attention, make_qkv(), lambda s, b, h, i, j: s + j if is_tensor(j) else s)
+
+
+def test_hidden_keys_are_not_computed():
+    qkv = make_qkv(2048, heads=4)
+    explained = ext.explain(*qkv, latent, mask_mod=lambda b, h, i, j: (i - j).abs() < 32)
+    assert 63 / 2048 < explained.computed_share < (128 + 63) / 2048
+
+
 def test_slices_and_new_axes_in_a_lookup():
     def score_mod(s, b, h, i, j):
         return s + q_latent[b, :, i, 1].sum() + k_latent[..., j, None, :2].sum()
@@ -198,6 +269,7 @@ def test_a_python_if_after_the_unknown_operation_points_to_where():
 def test_rows_that_see_nothing_and_empty_inputs():
     qkv = make_qkv(heads=4)
     check(ext.flex_attention, qkv, latent, lambda b, h, i, j: i > j)
+    check(ext.flex_attention, qkv, latent, lambda b, h, i, j: i < 0)
     out, lse = ext.flex_attention(*make_qkv(8, 0, heads=4), latent, return_lse=True)
     assert not out.any()
     assert (lse == -math.inf).all()

@@ -128,6 +128,15 @@ def test_scores_far_beyond_the_range_of_exp(mode):
     check(mode.attention(), qkv, scale=300.0)
 
 
+@every_route
+@pytest.mark.parametrize("length", [1, 4, 150])
+def test_backward_finds_the_weights_of_forward_even_at_huge_scores(mode, length):
+    query, key, value = make_qkv(length, 256, heads=4, depth=64)
+    out = mode.attention()(1e4 * query, 1e4 * key, value)
+    (grad_value,) = torch.autograd.grad(out.sum(), value)
+    assert_close(grad_value.sum(2), torch.full((1, 4, 64), float(length)))
+
+
 @pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize("heads", [1, 6])
 def test_a_large_bias_gets_its_gradient_without_a_copy_for_each_thread(threads, heads, monkeypatch):

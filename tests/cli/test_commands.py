@@ -64,6 +64,13 @@ def test_doctor_without_a_compiler(monkeypatch):
     assert report.splitlines()[-1].split() == ["routes", "portable", "(any", "device)"]
 
 
+def test_doctor_tries_the_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "true")  # answers --version, and builds nothing
+    report = invoke("doctor").stdout
+    assert "cannot build C++" in report
+    assert "cpp (CPU)" not in report
+
+
 def test_bench_writes_csv_with_all_three_implementations(tmp_path):
     invoke(*SMALL, "--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))

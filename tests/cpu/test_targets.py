@@ -53,8 +53,9 @@ def exercise(dtype):
 @pytest.fixture
 def build_with(monkeypatch):
     def use(compiler, instruction_set):
-        require_programs(compiler)
-        chosen = Toolchain((compiler,), run(compiler, "--version").stdout, instruction_set)
+        command = tuple(compiler.split())
+        require_programs(command[0])
+        chosen = Toolchain(command, run(*command, "--version").stdout, instruction_set)
         monkeypatch.setattr(launch, "host_toolchain", lambda: chosen)
         monkeypatch.setattr(
             launch, "kernel_function", functools.cache(launch.kernel_function.__wrapped__)
@@ -69,7 +70,7 @@ def build_with(monkeypatch):
         ("clang++", host_instruction_set(), torch.float32),
         ("clang++", host_instruction_set(), torch.float64),
         ("clang++", "baseline", torch.float16),
-        ("g++", "baseline", torch.float32),
+        ("g++ -ffast-math", "baseline", torch.float32),
         ("g++", "baseline", torch.float64),
     ],
     ids=str,

@@ -20,6 +20,14 @@ DECODERS = {
     "llama": {},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # These handle the mask as a tensor on its way to the attention.
+    "doge": {},
+    "gpt2": {"n_positions": 64},
+    "gemma4_text": {
+        **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8},
+        **{"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5},
+        **{"vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8},
+    },
 }
 
 ext.register_transformers()
@@ -158,6 +166,36 @@ def test_encoders_cross_attention_and_position_bias(kind, padded):
         )
         outputs.append(model.eval()(**batch).last_hidden_state)
     assert_close(*outputs)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
+def test_no_dense_mask_is_built_for_models_that_support_flex(kind):
+    config, embeddings = tiny(kind).config, torch.zeros(1, 9, 32)
+    mask = transformers.masking_utils.create_causal_mask(config, embeddings, None, None)
+    assert mask.kv_indices.numel() == 1
+
+
+def test_a_sink_for_each_query():
+    (query, key, value), sinks = torch.randn(3, 2, 4, 9, 8), torch.randn(2, 4, 9, 1)
+    attention = transformers.AttentionInterface()["npu_ext"]
+    out, _ = attention(
+        torch.nn.Module(), query, key, value, None, scaling=1.0, sinks=sinks, is_causal=False
+    )
+    weights = torch.cat([query @ key.mT, sinks], -1).double().softmax(-1)[..., :-1]
+    assert_close(out, (weights @ value.double()).transpose(1, 2))
+
+
+def test_selecting_keys_by_block_indices_is_refused():
+    attention, x = transformers.AttentionInterface()["npu_ext"], torch.zeros(1, 1, 4, 8)
+    with pytest.raises(ValueError, match=r'block_indices.*"sdpa"'):
+        attention(torch.nn.Module(), x, x, x, None, block_indices=x.long())
+
+
+def test_a_model_that_would_never_call_us_is_refused():
+    config = AutoConfig.for_model("bloom", vocab_size=99, hidden_size=32, n_head=4, n_layer=1)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="npu_ext")
+    with pytest.raises(ValueError, match=r'bloom models compute attention themselves.*"eager"'):
+        model(**padded_batch())
 
 
 def test_attention_dropout_is_refused_in_training():

@@ -125,6 +125,7 @@ def test_a_failed_build_shows_the_command_its_output_and_the_source(folder):
     ("compiler", "reason"),
     [
         ("no-such-compiler", "'no-such-compiler', which was not found"),
+        ('g++ "', "not a command"),
         (shutil.which("false"), "does not run"),
     ],
 )

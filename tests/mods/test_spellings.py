@@ -27,6 +27,7 @@ floats = torch.randn(2, 2, LENGTH, LENGTH, generator=generator).requires_grad_()
 table = torch.randn(2, LENGTH, generator=generator).requires_grad_()
 ints = torch.randint(LENGTH, (2, LENGTH, LENGTH), generator=generator)
 bools = torch.rand(2, LENGTH, generator=generator) < 0.7
+places = torch.stack([torch.arange(LENGTH) // 5, torch.arange(LENGTH) % 5], 1)
 offset, single = torch.tensor(3), torch.tensor([0.5])
 small = torch.randint(256, (LENGTH,), generator=generator).to(torch.uint8)
 stamps = 10**18 + torch.arange(LENGTH) * 1000
@@ -106,13 +107,23 @@ def cut_gradients(s, b, h, i, j):
     return s * s.detach() + frozen
 
 
+def python_types(s, b, h, i, j):
+    counted = (i > j).to(int) + (i > j + 1).to(int) + ((i - j) / 2).to(int) + j.type(torch.float32)
+    return s + counted.to(float) / 8 * b.new_ones((), dtype=bool) + (i - j).to(bool)
+
+
+def unpacked_rows(s, b, h, i, j):
+    (y, x), (other_y, other_x) = places[i], places[j]
+    return s - ((y - other_y).abs() + (x - other_x).abs()) / 4
+
+
 def ignores_the_score(s, b, h, i, j):
     return table[h, j]
 
 
 SCORE_MODS = [
     *(integer_arithmetic, float_arithmetic, choices, lookups, conversions, python_control_flow),
-    *(cut_gradients, ignores_the_score),
+    *(cut_gradients, python_types, unpacked_rows, ignores_the_score),
 ]
 MASK_MODS = [morton_order, logic, constants, wide_values]
 traced_both_ways = in_modes(CPP, PORTABLE, AOT_DYNAMIC)
@@ -149,6 +160,39 @@ def test_activations_are_in_the_closed_set(activation):
     expected = reference(*qkv, lambda s, b, h, i, j: activation(s), scale=1.5)[0]
     assert_close(out, expected)
     assert_same_gradients([out], [expected], qkv, tolerated)
+
+
+@traced_both_ways
+def test_in_place_operators_change_aliases_and_spare_clones(mode):
+    def score_mod(s, b, h, i, j):
+        distance = alias = i - j
+        alias += 1
+        s += table[h, j]
+        return F.relu(s.clone(), inplace=True) + s * distance / 8
+
+    def pure(s, b, h, i, j):
+        return F.relu(s + table[h, j]) + (s + table[h, j]) * (i - j + 1) / 8
+
+    qkv = make_qkv(LENGTH)
+    out, expected = mode.attention()(*qkv, score_mod), reference(*qkv, pure)[0]
+    assert_close(out, expected)
+    assert_same_gradients([out], [expected], [*qkv, table])
+
+
+def test_a_mod_near_the_limit_of_operations_builds():
+    rows = (torch.randn(300, 2 * LENGTH) / 16).requires_grad_()
+
+    def score_mod(s, b, h, i, j):
+        for row in range(len(rows)):
+            s = s + rows[row, i - j]
+        return s
+
+    check(CPP.attention(), make_qkv(LENGTH), score_mod, learned=[rows])
+
+
+def test_numpy_numbers_serve_as_sizes_and_scale():
+    mask = ext.create_block_mask(noop_mask, None, None, numpy.int64(8), numpy.int32(8))
+    check(CPP.attention(), make_qkv(), block_mask=mask, scale=numpy.float32(0.5))
 
 
 def test_numbers_of_equal_value_keep_their_type():

@@ -1,5 +1,6 @@
 """Turns flex_attention's Python arguments into the operands of the op. Dynamo traces this file."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def prepare(
             f"flex_attention: query has {query.shape[1]} heads but key has {key.shape[1]}. "
             "Pass enable_gqa=True to share each key head among several query heads."
         )
-    if scale is not None and not isinstance(scale, (int, float, torch.SymInt, torch.SymFloat)):
+    if scale is not None and not isinstance(scale, (numbers.Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(
             f"flex_attention: scale is {type(scale).__name__}. "
             "Pass a float, or multiply by a tensor inside score_mod."

@@ -94,17 +94,11 @@ def _classify(_score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]) ->
         states: Tensor = block_states(like, mods, *captures, sizes)
         return states
 
-    def visible(indices: dict[str, Tensor]) -> Tensor:
-        mapped = MappedMod("mask_mod", mask_mod)
-        allowed, fault = mapped(indices)
-        mapped.raise_on(fault, indices)
-        return allowed
-
     grid = BlockGrid(*map(int, sizes[2:]))
     states = like.new_zeros((sizes[0], sizes[1], grid.rows, grid.columns), dtype=torch.uint8)
     if states.numel():
         with torch.no_grad():
-            classify_with(visible, grid, states)
+            classify_with(MappedMod("mask_mod", mask_mod).over_tile, grid, states)
     return states
 
 

@@ -116,6 +116,11 @@ def _everything(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
     return b.new_ones((), dtype=torch.bool)
 
 
+def _on_copies(mod: Mod) -> Mod:
+    """Dynamo refuses `score += bias` on the score that it passes in."""
+    return lambda *inputs: mod(*[value.clone() for value in inputs])
+
+
 def call_traced(
     op: CallWithMods,
     score_mod: Mod | None,
@@ -129,6 +134,6 @@ def call_traced(
     # inside the mod, and drop its backward.
     needs_grad = score_mod is not None and torch.is_grad_enabled()
     score_like = like.new_empty((), dtype=score_dtype, requires_grad=needs_grad)
-    score_mod = _unchanged_score if score_mod is None else score_mod
-    mask_mod = _everything if mask_mod is None else mask_mod
+    score_mod = _unchanged_score if score_mod is None else _on_copies(score_mod)
+    mask_mod = _everything if mask_mod is None else _on_copies(mask_mod)
     return op(score_like, operands, None, score_mod, (mask_mod,), None, None)

@@ -2,7 +2,9 @@
 
 import platform
 import shlex
+import tempfile
 from importlib import metadata
+from pathlib import Path
 
 import click
 import torch
@@ -10,7 +12,12 @@ import torch
 from torch_npu_ext._torch_import import torch_npu_lacks_cann
 from torch_npu_ext.cpu.launch import thread_pool_name
 from torch_npu_ext.jit.cache import cache_folder, folder_problem
-from torch_npu_ext.jit.toolchain import CompilerMissing, host_instruction_set, host_toolchain
+from torch_npu_ext.jit.toolchain import (
+    BuildFailed,
+    CompilerMissing,
+    host_instruction_set,
+    host_toolchain,
+)
 
 
 def _version(distribution: str) -> str:
@@ -26,7 +33,14 @@ def doctor() -> None:
     try:
         toolchain = host_toolchain()
         compiler = f"{shlex.join(toolchain.command)} ({toolchain.version})"
+        with tempfile.TemporaryDirectory() as scratch:
+            trial = Path(scratch) / "trial.cpp"
+            trial.write_text("namespace trial {}\n")
+            toolchain.build_library(trial, trial.with_suffix(".so"))
         routes = "cpp (CPU), portable (any device)"
+    except BuildFailed as failure:
+        compiler = f"found, but it cannot build C++.\n{failure}"
+        routes = "portable (any device)"
     except CompilerMissing as missing:
         compiler = f"none: {missing}. Install g++ or clang++, or point CXX at one."
         routes = "portable (any device)"

@@ -66,7 +66,7 @@ def render_mod(
     outputs = [mod.result] if mod.fault is None else [mod.result, mod.fault]
     methods = [
         _block(
-            f"INLINE {result_type} value(int v, RealV score, Bool& fault) const",
+            f"MOD_INLINE {result_type} value(int v, RealV score, Bool& fault) const",
             [
                 *renderer.pair_statements(outputs),
                 *([] if mod.fault is None else [f"fault = n{mod.fault};"]),
@@ -151,11 +151,12 @@ class _Renderer:
                 each_vector.append(f"total{load} += select(active, n{grad}, {zero});")
                 at_end.append(f"*({base}) += sum_of_lanes(total{load});")
         target = "const CaptureGradients& gradients, i64 copy"
+        inputs = "int v, RealV score, RealV grad, Bool active"
         body = [*self.pair_statements(outputs), *each_vector, f"return n{gradient.score};"]
         return [
             *totals,
             _block(
-                f"INLINE RealV backward(int v, RealV score, RealV grad, Bool active, {target})",
+                f"MOD_INLINE RealV backward({inputs}, {target})",
                 body,
             ),
             _block(f"INLINE void finish({target})", at_end),

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.block_lists import MAX_LENGTH
 from torch_npu_ext.mods.tracer import Mod
 
@@ -27,12 +28,30 @@ def register_transformers() -> None:
             "Install this package's hf extra, or run: pip install transformers",
             name=missing.name,
         ) from None
+    torch.compiler.assume_constant_result(mask_form)
     AttentionInterface.register(NAME, attention)
     # Without this a model builds no mask at all, and silently loses causality and padding.
     AttentionMaskInterface.register(NAME, mask)
 
 
-def mask(
+def mask(config: Any, **arguments: Any) -> BlockMask | Tensor:
+    """The mask as a function where the model can carry that, and else as transformers' tensor."""
+    from transformers import masking_utils
+
+    form = mask_form(type(config).__module__)
+    if form == "unsupported":
+        raise ValueError(
+            f'attn_implementation="{NAME}": {config.model_type} models compute attention '
+            'themselves, and would never call it. Load this one with attn_implementation="eager".'
+        )
+    if form == "function":
+        return _function_mask(**arguments)
+    arguments["allow_is_causal_skip"] = False
+    dense = masking_utils.sdpa_mask if form == "bool" else masking_utils.eager_mask
+    return dense(config=config, **arguments)
+
+
+def _function_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
@@ -79,11 +98,15 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[B, H, S, D]` and returns `[B, S, H, D]`. `s_aux` holds one sink for each head."""
+    """Takes `[B, H, S, D]` and returns `[B, S, H, D]`.
+
+    `s_aux` holds a sink for each head, and `sinks` one for each query: `[B, H, S, 1]`.
+    """
     _refuse_unsupported(dropout, kwargs)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
@@ -117,8 +140,10 @@ def attention(
         mask_mod=mask_mod,
     )
     if s_aux is not None:
+        sinks = s_aux.view(1, -1, 1, 1)
+    if sinks is not None:
         # A sink is one more key, with no value: it takes its share of each row's weight.
-        out = (out * torch.sigmoid(lse - s_aux.view(1, -1, 1)).unsqueeze(-1)).to(out.dtype)
+        out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 
@@ -127,6 +152,11 @@ def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
         raise ValueError(
             f'attn_implementation="{NAME}": the attention dropout is {dropout}, and only 0 is '
             "supported. Set it to 0.0 in the model's config, or call model.eval()."
+        )
+    if kwargs.get("block_indices") is not None:
+        raise ValueError(
+            f'attn_implementation="{NAME}": this model selects keys through block_indices, which '
+            'is not supported. Load it with attn_implementation="sdpa".'
         )
     if kwargs.get("output_attentions"):
         raise ValueError(

@@ -13,6 +13,7 @@ import torch
 
 _COMMON_FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread"),
+    "-fno-fast-math",  # even if CXX asks for it: the kernels rely on inf and on exact rounding
     *("-fno-exceptions", "-fno-rtti", "-fno-math-errno", "-ffp-contract=fast"),
     "-fwrapv",  # integers in mods wrap, as torch's do
     "-w",
@@ -33,6 +34,10 @@ class CompilerMissing(RuntimeError):
     """There is no working C++ compiler. The message says what was tried."""
 
 
+class BuildFailed(RuntimeError):
+    """The message has the command, its output and the path of the source."""
+
+
 class Toolchain(NamedTuple):
     command: tuple[str, ...]
     version: str
@@ -45,8 +50,8 @@ class Toolchain(NamedTuple):
     def build_library(self, source: Path, library: Path) -> None:
         command = [*self.command, *self.flags, "-shared", str(source), "-o", str(library)]
         built = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if built.returncode != 0:
-            raise RuntimeError(
+        if built.returncode != 0 or not library.exists():
+            raise BuildFailed(
                 f"torch_npu_ext: building a kernel failed.\nCommand: {shlex.join(command)}\n"
                 f"Source: {source}\nOutput:\n{built.stdout}{built.stderr}\n"
                 "Set CXX to a working gcc or clang, or pass kernel_options={'route': 'portable'}."
@@ -71,7 +76,11 @@ def host_toolchain() -> Toolchain:
 @functools.cache
 def _find(configured: str) -> Toolchain | str:
     """The toolchain, or why there is none."""
-    if words := shlex.split(configured):
+    try:
+        words = shlex.split(configured)
+    except ValueError as error:
+        return f"CXX is {configured!r}, which is not a command ({error})"
+    if words:
         path = shutil.which(words[0])
         if path is None:
             return f"CXX is {configured!r}, which was not found"

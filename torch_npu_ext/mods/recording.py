@@ -5,13 +5,15 @@ This file knows values, dtypes and captures. `vocabulary` says what each torch f
 
 import inspect
 import numbers
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from torch_npu_ext import _torch_private
+from torch_npu_ext.mods import callers
 from torch_npu_ext.mods.graph import MAX_OPERATIONS, MAX_TENSOR_RANK, Captures, Node, TensorType
 from torch_npu_ext.mods.operations import DTYPE_NAMES, ELEMENT_TYPES
 
@@ -220,10 +222,9 @@ class StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # autograd.Function.apply would run its forward on us and lose its backward without a
-        # trace. All that it ever does with its arguments is isinstance(), which lands here.
-        if name := _torch_private.autograd_function_being_applied(below=run_mod.__code__):
-            raise OutsideClosedSet(f"the autograd.Function {name}")
+        # isinstance() lands here. Claiming to be a Tensor would make torch's C++ unpack us.
+        if reason := callers.needs_real_tensor(sys._getframe(1), outermost=run_mod.__code__):
+            raise OutsideClosedSet(reason)
         return type(self)
 
     @classmethod
@@ -244,6 +245,16 @@ class StandIn:
     def __len__(self) -> int:
         raise OutsideClosedSet("a conversion to a sequence or a new tensor")
 
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError(f"flex_attention: {self.recording.role} iterates over a 0-dim tensor.")
+        return (self[position] for position in range(self.shape[0]))  # type: ignore[index]
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise OutsideClosedSet("a matrix product")
+
+    __rmatmul__ = __matmul__
+
     def item(self) -> NoReturn:
         raise python_branch_error(self.recording.role)
 
@@ -260,6 +271,9 @@ class Traced(StandIn):
         self.node = node
         self.dtype = dtype
 
+    def clone(self) -> "Traced":
+        return Traced(self.recording, self.node, self.dtype)
+
 
 class Slice(StandIn):
     """A captured tensor with its leading indices chosen, as in `table[b]` of `table[b][i]`."""
@@ -270,14 +284,29 @@ class Slice(StandIn):
         self.recording = recording
         self.dtype = tensor.dtype
         self.tensor = tensor
-        self.indices = indices
+        self.indices = tuple(i.clone() if type(i) is Traced else i for i in indices)
         self.shape = tensor.shape[len(indices) :]
+
+
+class _RefusingRandomness(TorchFunctionMode):
+    """A mod runs once for all positions, so one random number would serve them all."""
+
+    _FACTORIES = frozenset({torch.rand, torch.randn, torch.randint, torch.normal, torch.bernoulli})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._FACTORIES:
+            raise ValueError(
+                f"flex_attention: a mod calls torch.{func.__name__}, but mods cannot be random. "
+                "Draw the numbers beforehand and look them up, or hash the indices."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def run_mod(mod: Callable[..., Any], inputs: Sequence[Traced]) -> Any:
     role = inputs[0].recording.role
     try:
-        return mod(*inputs)
+        with _RefusingRandomness():
+            return mod(*inputs)
     except TypeError as error:
         if callable(mod) and accepts(mod, *inputs):
             raise

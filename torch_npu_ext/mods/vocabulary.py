@@ -27,6 +27,7 @@ Meaning = Callable[..., Any]
 
 _NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
@@ -102,6 +103,17 @@ def _swapped(meaning: Meaning) -> Meaning:
 def _operator(dunder: str, meaning: Meaning, *names: str) -> None:
     means(f"__{dunder}__", *names)(meaning)
     means(f"__r{dunder}__")(_swapped(meaning))
+    setattr(Traced, f"__i{dunder}__", lambda input, other: _overwrite(input, meaning(input, other)))
+
+
+def _overwrite(target: Any, result: Traced) -> Traced:
+    """As on a tensor, every alias of `target` sees the new value."""
+    if type(target) is not Traced:
+        raise OutsideClosedSet("an in-place change of a captured tensor")
+    if not torch.can_cast(result.dtype, target.dtype):
+        return result  # torch refuses `i /= 2`, but what it means is plain
+    target.node = _to(result, target.dtype).node
+    return target
 
 
 # Arithmetic
@@ -141,7 +153,8 @@ means("fmod")(_binary("fmod"))
 means("atan2", "arctan2")(_binary("atan2"))
 means("__neg__", "neg", "negative")(_unary("neg"))
 means("__abs__", "abs", "absolute")(_unary("abs"))
-means("__pos__", "positive", "clone", "contiguous")(lambda input: input)
+means("__pos__", "positive", "contiguous")(lambda input: input)
+means("clone")(lambda input: input.clone() if type(input) is Traced else input)
 means("square")(lambda input: input * input)
 means("reciprocal")(lambda input: 1.0 / input)
 means("rsqrt")(lambda input: 1.0 / input.sqrt())
@@ -155,7 +168,7 @@ for _name in FLOAT_FUNCTIONS:
 
 
 def _on_floats_only(op: str) -> Meaning:
-    return lambda input: apply(op, input) if input.dtype.is_floating_point else input
+    return lambda input: apply(op, input) if input.dtype.is_floating_point else input.clone()
 
 
 for _name in (*ROUNDINGS, "detach"):
@@ -246,9 +259,7 @@ def _activation(*names: str) -> Callable[[Meaning], Meaning]:
         @functools.wraps(formula)
         def meaning(*args: Any, inplace: bool = False, **kwargs: Any) -> Any:
             result = formula(*args, **kwargs)
-            if inplace:
-                args[0].node = result.node
-            return result
+            return _overwrite(args[0], result) if inplace else result
 
         return means(*names)(meaning)
 
@@ -313,7 +324,8 @@ _activation("tanhshrink")(lambda input: input - input.tanh())
 # Conversions and constants
 
 
-def _converted(value: Any, dtype: torch.dtype, recording: Recording) -> Any:
+def _converted(value: Any, dtype: Any, recording: Recording) -> Any:
+    dtype = _PYTHON_TYPES.get(dtype, dtype)
     if dtype not in GRAPH_TYPES:
         raise OutsideClosedSet(f"a conversion to {dtype}")
     result = Traced(recording, recording.operand(value, dtype), dtype)
@@ -323,15 +335,23 @@ def _converted(value: Any, dtype: torch.dtype, recording: Recording) -> Any:
     return _wrapped(result) if dtype in _SHORT_INTEGERS else result
 
 
-@means("to", "type", "type_as")
+@means("to", "type_as")
 def _to(input: Any, *args: Any, **kwargs: Any) -> Any:
-    # Devices are ignored: a mod runs where the attention runs.
-    targets = (*args, *kwargs.values())
-    dtypes = [getattr(target, "dtype", target) for target in targets]
-    dtype = next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype)), input.dtype)
+    dtype = input.dtype
+    for target in (*args, *kwargs.values()):
+        if isinstance(target, (StandIn, torch.Tensor)):
+            dtype = target.dtype
+        elif isinstance(target, (torch.dtype, type)):
+            dtype = target
+        # Devices are ignored, as a mod runs where the attention runs. So are flags.
+        elif not (target is None or isinstance(target, (torch.device, str, int))):
+            raise OutsideClosedSet(f"a conversion to {target}")
     if isinstance(input, torch.Tensor):
         return input.to(dtype)
     return input if dtype is input.dtype else _converted(input, dtype, input.recording)
+
+
+means("type")(lambda input, dtype: _converted(input, dtype, input.recording))
 
 
 def _to_dtype(dtype: torch.dtype) -> Meaning:

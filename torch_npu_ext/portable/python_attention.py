@@ -21,6 +21,7 @@ from torch_npu_ext.portable.tiles import (
     BlockMap,
     Tile,
     grouped,
+    pieces,
     shift_for,
     ungrouped,
 )
@@ -36,57 +37,126 @@ class PythonCall(NamedTuple):
     scale: float
 
 
-class _Strip(NamedTuple):
-    queries: slice
-    keys: Tensor | None  # the positions of those that the lists do not hide; None for all
+_MIXED_KEYS_AT_ONCE = 256
+
+
+class _Keys(NamedTuple):
+    """The keys that a strip attends to. Those that all its rows see come first."""
+
+    indices: dict[str, Tensor]
+    visible: Tensor | None
+    seen_by_all: int
+    is_selection: bool
+
+
+class _Strips:
+    def __init__(self, call: PythonCall) -> None:
+        self._call = call
+        self._score_mod = MappedMod("score_mod", call.score_mod) if call.score_mod else None
+        self._mask_mod = MappedMod("mask_mod", call.mask_mod) if call.mask_mod else None
+        if call.lists and _can_read(call.lists.tensors[0]):
+            check_list_values(call.lists)
+        self._blocks = BlockMap.of(call.lists) if call.lists else None
+
+    def __iter__(self) -> Iterator[slice]:
+        length = self._call.query.shape[2]
+        # A dynamic length is tied to this count, and stays dynamic within the last strip.
+        count = int((length + TILE_QUERIES - 1) // TILE_QUERIES)
+        for number in range(count):
+            start = number * TILE_QUERIES
+            yield slice(start, length if number == count - 1 else start + TILE_QUERIES)
+
+    def keys_of(self, queries: slice) -> _Keys:
+        query, keys = self._call.query, self._call.key.shape[2]
+        indices = Tile(queries, slice(0, keys)).indices(
+            query.shape[0], query.shape[1], query.device
+        )
+        if self._blocks and _can_read(self._blocks.states):
+            runs = self._blocks.listed_keys(queries) or [slice(0, 1)]
+            indices["kv_idx"] = torch.cat([indices["kv_idx"][..., run] for run in runs], -1)
+        visible = self._visible(indices)
+        if visible is None or not _can_read(visible):
+            return _Keys(indices, visible, keys if visible is None else 0, is_selection=False)
+        by_all, by_some = visible.all((0, 1, 2)), visible.any((0, 1, 2))
+        order = torch.cat([by_all.nonzero(), (by_some & ~by_all).nonzero()])[:, 0]
+        indices["kv_idx"] = indices["kv_idx"][..., order]
+        return _Keys(indices, visible[..., order], int(by_all.sum()), is_selection=True)
+
+    def _visible(self, indices: dict[str, Tensor]) -> Tensor | None:
+        if self._blocks is None:
+            return self._mask_mod.over_tile(indices) if self._mask_mod else None
+        states = self._blocks.by_pair(indices["q_idx"], indices["kv_idx"])
+        partial = states == PARTIAL
+        if self._mask_mod:
+            partial = partial & self._mask_mod.over_tile(indices, counts=partial)
+        return partial | (states == FULL)
+
+    def _modified(self, scores: Tensor, keys: _Keys) -> Tensor:
+        if self._score_mod is None or scores.shape[3] == 0:
+            return scores
+        if keys.visible is None:
+            return self._score_mod.over_tile(keys.indices, scores)
+        if not keys.is_selection:
+            return self._score_mod.over_visible(keys.indices, scores, keys.visible)
+
+        def indices(part: slice) -> dict[str, Tensor]:
+            return {**keys.indices, "kv_idx": keys.indices["kv_idx"][..., part]}
+
+        clean = slice(0, keys.seen_by_all)
+        parts = (
+            [self._score_mod.over_tile(indices(clean), scores[..., clean])] if clean.stop else []
+        )
+        for part in pieces(slice(clean.stop, scores.shape[3]), _MIXED_KEYS_AT_ONCE):
+            run = functools.partial(self._score_mod.over_visible, indices(part))
+            parts.append(_checkpointed(run, scores[..., part], keys.visible[..., part]))
+        return torch.cat(parts, -1)
+
+    def attend(
+        self, queries: slice, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heads, kv_heads, dtype = query.shape[1], key.shape[1], meta.compute_dtype(query.dtype)
+        keys = self.keys_of(queries)
+        if keys.is_selection:
+            key, value = (t.index_select(2, keys.indices["kv_idx"].flatten()) for t in (key, value))
+        rows = query[:, :, queries].to(dtype) * self._call.scale
+        scores = ungrouped(grouped(rows, kv_heads) @ key.to(dtype).mT, heads)
+        scores = self._modified(scores, keys).to(dtype)
+        if keys.visible is not None:
+            scores = torch.where(keys.visible, scores, -torch.inf)
+
+        if key.shape[2] == 0:
+            row_max = rows.new_full((*rows.shape[:3], 1), -torch.inf)
+        else:
+            row_max = scores.detach().amax(-1, keepdim=True)
+        weights = (scores - shift_for(row_max)).exp()
+        row_sum = weights.sum(-1, keepdim=True)
+        row_sum = row_sum.masked_fill(row_sum == 0, 1.0)
+        out = ungrouped(grouped(weights, kv_heads) @ value.to(dtype), heads) / row_sum
+        return out.to(query.dtype), (row_max + row_sum.log())[..., 0], row_max[..., 0]
 
 
 def attend(call: PythonCall) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and row maxima."""
-    blocks = _block_map(call)
-    results = []
-    for strip in _strips(call, blocks):
-        score_mod = MappedMod("score_mod", call.score_mod) if call.score_mod else None
-        mask_mod = MappedMod("mask_mod", call.mask_mod) if call.mask_mod else None
-        run = functools.partial(_attend_strip, call.scale, blocks, strip, score_mod, mask_mod)
-        results.append(_checkpointed(run, call.query, call.key, call.value))
+    strips = _Strips(call)
+    results = [
+        _checkpointed(functools.partial(strips.attend, queries), call.query, call.key, call.value)
+        for queries in strips
+    ]
     out, lse, row_max = (torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
     return out, lse, row_max
 
 
 def count_pairs(call: PythonCall) -> int:
+    strips = _Strips(call)
     per_head = sum(
-        (queries.stop - queries.start) * (call.key.shape[2] if keys is None else len(keys))
-        for queries, keys in _strips(call, _block_map(call))
+        (queries.stop - queries.start) * strips.keys_of(queries).indices["kv_idx"].numel()
+        for queries in strips
     )
     return int(per_head * call.query.shape[0] * call.query.shape[1])
 
 
-def _block_map(call: PythonCall) -> BlockMap | None:
-    if call.lists is None:
-        return None
-    if _can_read(call.lists.tensors[0]):
-        check_list_values(call.lists)
-    return BlockMap.of(call.lists)
-
-
 def _can_read(tensor: Tensor) -> bool:
     return _torch_private.has_values(tensor) and not _torch_private.inside_transform()
-
-
-def _strips(call: PythonCall, blocks: BlockMap | None) -> Iterator[_Strip]:
-    length = call.query.shape[2]
-    # A dynamic length is tied to this count, and stays dynamic within the last strip.
-    count = int((length + TILE_QUERIES - 1) // TILE_QUERIES)
-    for number in range(count):
-        start = number * TILE_QUERIES
-        queries = slice(start, length if number == count - 1 else start + TILE_QUERIES)
-        if blocks is None or not _can_read(blocks.states):
-            yield _Strip(queries, None)
-            continue
-        runs = blocks.listed_keys(queries) or [slice(0, 1)]
-        keys = torch.cat([torch.arange(run.start, run.stop) for run in runs])
-        yield _Strip(queries, keys.to(call.key.device))
 
 
 def _checkpointed(run: Callable[..., Any], *inputs: Tensor) -> Any:
@@ -99,52 +169,3 @@ def _checkpointed(run: Callable[..., Any], *inputs: Tensor) -> Any:
     return checkpoint.checkpoint(
         run, *inputs, use_reentrant=False, preserve_rng_state=False, **options
     )
-
-
-def _attend_strip(
-    scale: float,
-    blocks: BlockMap | None,
-    strip: _Strip,
-    score_mod: MappedMod | None,
-    mask_mod: MappedMod | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    (batches, heads), kv_heads = query.shape[:2], key.shape[1]
-    dtype = meta.compute_dtype(query.dtype)
-    indices = Tile(strip.queries, slice(0, key.shape[2])).indices(batches, heads, query.device)
-    if strip.keys is not None:
-        indices["kv_idx"] = strip.keys.view(1, 1, 1, -1)
-        key, value = key.index_select(2, strip.keys), value.index_select(2, strip.keys)
-    visible = _visible(blocks, mask_mod, indices)
-
-    queries = query[:, :, strip.queries].to(dtype) * scale
-    scores = ungrouped(grouped(queries, kv_heads) @ key.to(dtype).mT, heads)
-    if score_mod:
-        # The first `where` stops a NaN derivative at a hidden position from reaching q and k.
-        scores = scores if visible is None else torch.where(visible, scores, 0.0)
-        scores, fault = score_mod(indices, scores)
-        score_mod.raise_on(fault if visible is None else fault & visible, indices)
-        scores = scores.to(dtype)
-    if visible is not None:
-        scores = torch.where(visible, scores, -torch.inf)
-
-    row_max = scores.detach().amax(-1, keepdim=True)
-    weights = (scores - shift_for(row_max)).exp()
-    row_sum = weights.sum(-1, keepdim=True)
-    row_sum = row_sum.masked_fill(row_sum == 0, 1.0)
-    out = ungrouped(grouped(weights, kv_heads) @ value.to(dtype), heads) / row_sum
-    return out.to(query.dtype), (row_max + row_sum.log())[..., 0], row_max[..., 0]
-
-
-def _visible(
-    blocks: BlockMap | None, mask_mod: MappedMod | None, indices: dict[str, Tensor]
-) -> Tensor | None:
-    states = blocks.by_pair(indices["q_idx"], indices["kv_idx"]) if blocks else None
-    visible = None if states is None else states == PARTIAL
-    if mask_mod:
-        allowed, fault = mask_mod(indices)
-        mask_mod.raise_on(fault if visible is None else fault & visible, indices)
-        visible = allowed if visible is None else visible & allowed
-    return visible if states is None or visible is None else visible | (states == FULL)

@@ -129,8 +129,14 @@ class BackwardWorker {
   void visit_group(int first_row, int count, Span span) {
     const MaskedKeys& tile = visibility_.keys;
     const int key = span.first_key(), corner = first_row * kScoreStride + key;
-    multiply(count, {packed_queries_ + first_row * depth_, depth_, 1}, key_columns_.from_column(key), in_.depth(),
-             {weights_ + corner, kScoreStride, span.keys(), nullptr});
+    const Real* queries = packed_queries_ + first_row * depth_;
+    if (in_.is_decoding()) {
+      dot_products(count, {queries, depth_, kPanel}, Rows(in_.key, tile.batch, kv_head_, tile.first, tile.count),
+                   key, span.keys(), weights_ + first_row * kScoreStride);
+    } else {
+      multiply(count, {queries, depth_, 1}, key_columns_.from_column(key), in_.depth(),
+               {weights_ + corner, kScoreStride, span.keys(), nullptr});
+    }
     multiply(count, {packed_grad_out_ + first_row * width_, width_, 1}, value_columns_.from_column(key),
              in_.value_depth(), {grad_scores_ + corner, kScoreStride, span.keys(), nullptr});
     for (int r = 0; r < count; ++r) {
@@ -153,9 +159,8 @@ class BackwardWorker {
     Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
     for (int v = span.first; v < span.last; ++v) {
       Bool reported_by_forward;
-      const RealV score = weights[v], excess = mod.value(v, score, reported_by_forward) - shift;
-      // The forward kernel may have summed this score in another order, and found it lower.
-      RealV weight = softmax_exp(-vector_max(RealV{}, -excess)) * inverse_sum;
+      const RealV score = weights[v];
+      RealV weight = softmax_exp(mod.value(v, score, reported_by_forward) - shift) * inverse_sum;
       if (visible) weight = select(visible[v], weight, RealV{});
       // Where the weight is 0 the mod's derivative may be infinite, and must not count.
       const Bool active = op_ne(weight, RealV{});

@@ -13,8 +13,6 @@ struct ForwardCall {
 
 // Bands this tall make packing a tile cheap beside using it, and still fit in the L2 cache.
 constexpr i64 kMaxBandRows = 384;
-// With no more rows than this (decoding), reading K in place beats transposing it.
-constexpr i64 kMaxDecodeRows = 8;
 constexpr i64 kMultiplyAddsWorthAThread = 1 << 17;
 
 // How the call is cut into tasks: bands, and each band's key tiles into `splits` shares.
@@ -74,33 +72,6 @@ struct Softmax {
 // A row that has seen nothing has a max of -inf, and -inf minus -inf is NaN.
 INLINE Real shift_for(Real max) { return max == -kInfinity ? 0 : max; }
 
-// Scores for a few rows, straight from the keys' own layout.
-NOINLINE void dot_products(int count, const Right& queries, const Rows keys, Span span, Real* scores) {
-  const bool plain = keys.is_plain(round_up(keys.depth, kLanes));
-  for (i64 first = span.first_key(); first < span.first_key() + span.keys(); first += kLanes) {
-    const bool whole = plain && first + kLanes <= keys.count;
-    for (int r = 0; r < count; ++r) {
-      const Real* query = queries.data + r * queries.step;
-      RealV sums[kLanes] = {};
-      if (whole) {
-        for (i64 d = 0; d < keys.depth; d += kLanes) {
-          const Stored::Raw* key = keys.data + first * keys.stride + d;
-          UNROLL for (int k = 0; k < kLanes; ++k, key += keys.stride) {
-            sums[k] += load(query + d) * Stored::decode(load(key));
-          }
-        }
-      } else {
-        RealV ragged[kLanes] = {};
-        for (i64 k = 0; k < lesser<i64>(kLanes, keys.count - first); ++k) {
-          for (i64 d = 0; d < keys.depth; d += kLanes) ragged[k] += load(query + d) * keys.read(first + k, d);
-        }
-        UNROLL for (int k = 0; k < kLanes; ++k) sums[k] = ragged[k];
-      }
-      store(scores + r * kScoreStride + first, sums_of_rows(sums));
-    }
-  }
-}
-
 class ForwardWorker {
  public:
   Softmax own;
@@ -148,7 +119,7 @@ class ForwardWorker {
     const MaskedKeys& tile = visibility_.keys;
     const Rows keys(in_.key, band.batch, band.kv_head, tile.first, tile.count);
     const Rows values(in_.value, band.batch, band.kv_head, tile.first, tile.count);
-    const bool decoding = band.rows() <= kMaxDecodeRows;
+    const bool decoding = in_.is_decoding();
     Right key_columns{}, value_rows{};
 
     for (int r = 0; r < band.rows(); r += kGroupRows) {
@@ -171,7 +142,7 @@ class ForwardWorker {
       const Real* queries = packed_queries_ + r * depth_;
       Real* scores = scores_ + span.first_key();
       if (decoding) {
-        dot_products(count, {queries, depth_, kPanel}, keys, span, scores_);
+        dot_products(count, {queries, depth_, kPanel}, keys, span.first_key(), span.keys(), scores_);
       } else {
         multiply(count, {queries, depth_, 1}, key_columns.from_column(span.first_key()), in_.depth(),
                  {scores, kScoreStride, span.keys(), nullptr});

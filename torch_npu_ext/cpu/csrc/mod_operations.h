@@ -1,5 +1,8 @@
 // The closed set of operations on vectors, with torch's semantics. Generated mods call these.
 
+// The generated prelude defines MOD_INLINE. It keeps the parts of a large mod out of line, since
+// the compiler's time grows much faster than the function that it works on.
+
 // Mods see this many keys at a time.
 constexpr int kTileKeys = 128;
 constexpr int kTileVectors = kTileKeys / kLanes;
@@ -32,9 +35,9 @@ FROM_LIBM(sinh) FROM_LIBM(cosh) FROM_LIBM(tanh) FROM_LIBM(asinh) FROM_LIBM(acosh
 FROM_LIBM(floor) FROM_LIBM(ceil) FROM_LIBM(trunc) UNARY_FROM_LIBM(round, nearbyint)
 LIBM(pow, a, b) LIBM(atan2, a, b) LIBM(fmod, a, b)
 
-INLINE F32 op_exp(F32 a) { return vector_exp(a); }
-INLINE F32 op_exp2(F32 a) { return vector_exp2(a); }
-INLINE F32 op_tanh(F32 a) { return vector_tanh(a); }
+MOD_INLINE F32 op_exp(F32 a) { return vector_exp(a); }
+MOD_INLINE F32 op_exp2(F32 a) { return vector_exp2(a); }
+MOD_INLINE F32 op_tanh(F32 a) { return vector_tanh(a); }
 template <class V> INLINE V op_sigmoid(V a) { return 1 / (1 + op_exp(-a)); }
 template <class V> INLINE V op_atan2(V a, V b) { return lanes_atan2(a, b); }
 
@@ -107,7 +110,7 @@ template <class V> INLINE V op_shift_right(V a, V b) {
 }
 
 // Integer divisors are never 0 here: see mods/lowering.py.
-template <class V> INLINE V op_trunc_div(V a, V b) {
+template <class V> MOD_INLINE V op_trunc_div(V a, V b) {
   if constexpr (kIsFloat<V>) {
     return op_trunc(a / b);
   } else if constexpr (sizeof(Element<V>) == 4) {
@@ -149,7 +152,7 @@ template <class To, class Format> INLINE To read_one(const typename Format::Raw*
 }
 
 template <class To, class Format, class Offsets>
-INLINE To gather(const typename Format::Raw* base, Offsets offsets) {
+MOD_INLINE To gather(const typename Format::Raw* base, Offsets offsets) {
   using Raw = typename Format::Raw;
   const Offsets steps = offsets - offsets[0];
   // Most tables are read along the keys, or against them as in table[q_idx - kv_idx].
@@ -165,7 +168,7 @@ INLINE To gather(const typename Format::Raw* base, Offsets offsets) {
 }
 
 template <class Offsets, class V>
-INLINE void scatter_add(double* base, Offsets offsets, V values, Bool active) {
+MOD_INLINE void scatter_add(double* base, Offsets offsets, V values, Bool active) {
   values = select(active, values, V{});
   UNROLL for (int lane = 0; lane < kLanes; ++lane) base[offsets[lane]] += values[lane];
 }

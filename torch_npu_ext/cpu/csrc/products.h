@@ -132,3 +132,30 @@ NOINLINE void multiply(int rows, Left a, const Right& b, i64 steps, Product c) {
     if (c.keep) c.keep += count;
   }
 }
+
+// Scores for a few rows, straight from the keys' own layout.
+NOINLINE void dot_products(int count, const Right& queries, const Rows keys, i64 first_key, i64 key_count, Real* scores) {
+  const bool plain = keys.is_plain(round_up(keys.depth, kLanes));
+  for (i64 first = first_key; first < first_key + key_count; first += kLanes) {
+    const bool whole = plain && first + kLanes <= keys.count;
+    for (int r = 0; r < count; ++r) {
+      const Real* query = queries.data + r * queries.step;
+      RealV sums[kLanes] = {};
+      if (whole) {
+        for (i64 d = 0; d < keys.depth; d += kLanes) {
+          const Stored::Raw* key = keys.data + first * keys.stride + d;
+          UNROLL for (int k = 0; k < kLanes; ++k, key += keys.stride) {
+            sums[k] += load(query + d) * Stored::decode(load(key));
+          }
+        }
+      } else {
+        RealV ragged[kLanes] = {};
+        for (i64 k = 0; k < lesser<i64>(kLanes, keys.count - first); ++k) {
+          for (i64 d = 0; d < keys.depth; d += kLanes) ragged[k] += load(query + d) * keys.read(first + k, d);
+        }
+        UNROLL for (int k = 0; k < kLanes; ++k) sums[k] = ragged[k];
+      }
+      store(scores + r * kScoreStride + first, sums_of_rows(sums));
+    }
+  }
+}

@@ -5,6 +5,9 @@ struct BlockList {
   View<const i32, 4> indices;  // [batch, head, query block, entry]
 };
 
+// With no more query rows for a key head than this, reading K in place beats transposing it.
+constexpr i64 kMaxDecodeRows = 8;
+
 // The inputs that the forward and the backward kernel share.
 struct Attention {
   View<const Stored::Raw, 4> query, key, value;
@@ -20,6 +23,9 @@ struct Attention {
   i64 keys() const { return key.size[2]; }
   i64 depth() const { return query.size[3]; }
   i64 value_depth() const { return value.size[3]; }
+  // Backward must sum each score in the order that forward did: if scores are large, their last
+  // bit decides a weight. So this is one choice for the whole call.
+  bool is_decoding() const { return group() * queries() <= kMaxDecodeRows; }
 };
 
 // The lists as one state for each block. Without lists, one partial block covers everything.
