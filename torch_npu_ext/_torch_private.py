@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.attention import flex_attention as torch_flex
 from torch.utils import _pytree as pytree
-from torch.utils import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -104,12 +103,15 @@ def is_recording_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
-def marking_for_recomputation() -> tuple[Any, Any]:
-    """Contexts for a checkpoint in a graph. Unmarked, the partitioner would save its results."""
-    policy = checkpoint.CheckpointPolicy.MUST_RECOMPUTE
-    forward, recompute = checkpoint.create_selective_checkpoint_contexts(lambda *_, **__: policy)
-    forward.ac_graph_id = 0
-    return forward, recompute
+@contextlib.contextmanager
+def saved_tensor_hooks_while_tracing() -> Iterator[None]:
+    """Dynamo suspends these hooks while it compiles, and a checkpoint then recomputes nothing."""
+    suspend = torch._C._autograd._saved_tensors_hooks_set_tracing
+    was_suspended = suspend(False)
+    try:
+        yield
+    finally:
+        suspend(was_suspended)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -49,9 +49,33 @@ class _Keys(NamedTuple):
     is_selection: bool
 
 
+class _Order:
+    """Makes each strip of a traced backward wait for the one before.
+
+    Left independent, the strips that backward recomputes would be merged with forward's and saved,
+    or fused with each other by Inductor. Either way all of them would be held at once.
+    """
+
+    def __init__(self) -> None:
+        self._zero: Tensor | None = None
+
+    def after_previous(self, tensor: Tensor) -> Tensor:
+        return tensor if self._zero is None else tensor + self._zero
+
+    def ends_with_gradient_of(self, *candidates: Tensor) -> None:
+        last = next((tensor for tensor in candidates if tensor.requires_grad), None)
+        if last is not None and _torch_private.is_recording_graph():
+            last.register_hook(self._note)
+
+    def _note(self, grad: Tensor) -> None:
+        total = grad.detach().sum()
+        self._zero = total < total
+
+
 class _Strips:
     def __init__(self, call: PythonCall) -> None:
         self._call = call
+        self._order = _Order()
         self._score_mod = MappedMod("score_mod", call.score_mod) if call.score_mod else None
         self._mask_mod = MappedMod("mask_mod", call.mask_mod) if call.mask_mod else None
         if call.lists and _can_read(call.lists.tensors[0]):
@@ -71,6 +95,7 @@ class _Strips:
         indices = Tile(queries, slice(0, keys)).indices(
             query.shape[0], query.shape[1], query.device
         )
+        indices = {name: self._order.after_previous(index) for name, index in indices.items()}
         if self._blocks and _can_read(self._blocks.states):
             runs = self._blocks.listed_keys(queries) or [slice(0, 1)]
             indices["kv_idx"] = torch.cat([indices["kv_idx"][..., run] for run in runs], -1)
@@ -116,11 +141,13 @@ class _Strips:
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, dtype = query.shape[1], key.shape[1], meta.compute_dtype(query.dtype)
         keys = self.keys_of(queries)
+        value = value[...]  # this strip's own view, which can carry its hook
         if keys.is_selection:
             key, value = (t.index_select(2, keys.indices["kv_idx"].flatten()) for t in (key, value))
-        rows = query[:, :, queries].to(dtype) * self._call.scale
+        rows = self._order.after_previous(query[:, :, queries].to(dtype) * self._call.scale)
         scores = ungrouped(grouped(rows, kv_heads) @ key.to(dtype).mT, heads)
         scores = self._modified(scores, keys).to(dtype)
+        self._order.ends_with_gradient_of(rows, scores, value)
         if keys.visible is not None:
             scores = torch.where(keys.visible, scores, -torch.inf)
 
@@ -163,9 +190,5 @@ def _checkpointed(run: Callable[..., Any], *inputs: Tensor) -> Any:
     # torch.func forbids the hooks that checkpointing is built on.
     if not torch.is_grad_enabled() or _torch_private.inside_transform():
         return run(*inputs)
-    options: dict[str, Any] = {}
-    if _torch_private.is_recording_graph():
-        options["context_fn"] = _torch_private.marking_for_recomputation
-    return checkpoint.checkpoint(
-        run, *inputs, use_reentrant=False, preserve_rng_state=False, **options
-    )
+    run = _torch_private.saved_tensor_hooks_while_tracing()(run)
+    return checkpoint.checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)

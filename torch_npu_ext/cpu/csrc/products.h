@@ -134,7 +134,8 @@ NOINLINE void multiply(int rows, Left a, const Right& b, i64 steps, Product c) {
 }
 
 // Scores for a few rows, straight from the keys' own layout.
-NOINLINE void dot_products(int count, const Right& queries, const Rows keys, i64 first_key, i64 key_count, Real* scores) {
+NOINLINE void dot_products(int count, const Right& queries, const Rows keys, i64 first_key, i64 key_count,
+                           Real* scores) {
   const bool plain = keys.is_plain(round_up(keys.depth, kLanes));
   for (i64 first = first_key; first < first_key + key_count; first += kLanes) {
     const bool whole = plain && first + kLanes <= keys.count;
