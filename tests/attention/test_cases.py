@@ -246,6 +246,14 @@ def test_a_new_closure_uses_its_new_values_without_a_build(mode):
     assert loaded[0] == loaded[-1]
 
 
+@every_mode
+def test_short_calls_build_at_most_one_kernel(mode):
+    attend, before = mode.attention(), kernels_loaded()
+    for length in (16, 1, 5):
+        check(attend, make_qkv(length, grad=False), None, causal)
+    assert kernels_loaded() - before <= 1
+
+
 @in_modes(CPP, PORTABLE)
 def test_rows_hidden_by_an_additive_mask_keep_the_right_gradient(mode):
     # In float32 such a row's scores are all equal, and its lse has lost the log of their count.

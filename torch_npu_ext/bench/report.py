@@ -79,6 +79,7 @@ def as_table(measurements: Sequence[Measurement], setup: Setup) -> Table:
         "error: the largest against float64, relative to the largest value.",
         box=box.SIMPLE_HEAD,
         collapse_padding=True,
+        min_width=78,
     )
     for name in ("variant", "route", "error", OURS, *peers):
         table.add_column(name, justify="left" if name in ("variant", "route") else "right")

@@ -62,20 +62,23 @@ class _Order:
     def after_previous(self, tensor: Tensor) -> Tensor:
         return tensor if self._zero is None else tensor + self._zero
 
-    def ends_with_gradient_of(self, *candidates: Tensor) -> None:
-        last = next((tensor for tensor in candidates if tensor.requires_grad), None)
-        if last is not None and _torch_private.is_recording_graph():
-            last.register_hook(self._note)
+    def awaiting_gradient(self, tensor: Tensor) -> Tensor:
+        """An alias. The strip before its users waits until its gradient is complete."""
+        if not tensor.requires_grad or not _torch_private.is_recording_graph():
+            return tensor
+        alias = tensor.view_as(tensor)
+        alias.register_hook(self._note)
+        return alias
 
     def _note(self, grad: Tensor) -> None:
         total = grad.detach().sum()
-        self._zero = total < total
+        self._zero = self.after_previous(total < total)
 
 
 class _Strips:
     def __init__(self, call: PythonCall) -> None:
         self._call = call
-        self._order = _Order()
+        self.order = _Order()
         self._score_mod = MappedMod("score_mod", call.score_mod) if call.score_mod else None
         self._mask_mod = MappedMod("mask_mod", call.mask_mod) if call.mask_mod else None
         if call.lists and _can_read(call.lists.tensors[0]):
@@ -95,7 +98,7 @@ class _Strips:
         indices = Tile(queries, slice(0, keys)).indices(
             query.shape[0], query.shape[1], query.device
         )
-        indices = {name: self._order.after_previous(index) for name, index in indices.items()}
+        indices = {name: self.order.after_previous(index) for name, index in indices.items()}
         if self._blocks and _can_read(self._blocks.states):
             runs = self._blocks.listed_keys(queries) or [slice(0, 1)]
             indices["kv_idx"] = torch.cat([indices["kv_idx"][..., run] for run in runs], -1)
@@ -141,13 +144,12 @@ class _Strips:
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, dtype = query.shape[1], key.shape[1], meta.compute_dtype(query.dtype)
         keys = self.keys_of(queries)
-        value = value[...]  # this strip's own view, which can carry its hook
         if keys.is_selection:
             key, value = (t.index_select(2, keys.indices["kv_idx"].flatten()) for t in (key, value))
-        rows = self._order.after_previous(query[:, :, queries].to(dtype) * self._call.scale)
+        rows = self.order.after_previous(query[:, :, queries].to(dtype) * self._call.scale)
         scores = ungrouped(grouped(rows, kv_heads) @ key.to(dtype).mT, heads)
         scores = self._modified(scores, keys).to(dtype)
-        self._order.ends_with_gradient_of(rows, scores, value)
+        scores = self.order.awaiting_gradient(scores)
         if keys.visible is not None:
             scores = torch.where(keys.visible, scores, -torch.inf)
 
@@ -165,10 +167,11 @@ class _Strips:
 def attend(call: PythonCall) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and row maxima."""
     strips = _Strips(call)
-    results = [
-        _checkpointed(functools.partial(strips.attend, queries), call.query, call.key, call.value)
-        for queries in strips
-    ]
+    inputs, results = [call.query, call.key, call.value], []
+    for queries in strips:
+        # Each strip reads the aliases of the one before, so gradients are summed as they come.
+        inputs = [strips.order.awaiting_gradient(tensor) for tensor in inputs]
+        results.append(_checkpointed(functools.partial(strips.attend, queries), *inputs))
     out, lse, row_max = (torch.cat(parts, dim=2) for parts in zip(*results, strict=True))
     return out, lse, row_max
 
