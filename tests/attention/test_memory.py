@@ -11,14 +11,17 @@ PREAMBLE = """
 import re, sys, warnings, torch, torch_npu_ext as ext
 from harness import Mode, causal, make_qkv
 
-def peak_megabytes(work):
+def peak_megabytes(work, samples=1):
     def status(field):
         return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+    def sample():
+        open("/proc/self/clear_refs", "w").write("5")
+        before = status("VmRSS")
+        work()
+        return status("VmHWM") - before
     work()  # builds, imports and compilations are not the attention's
-    open("/proc/self/clear_refs", "w").write("5")
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
+    # Linux counts resident pages in batches, and can miss most of a megabyte of a brief peak.
+    return max(sample() for _ in range(samples))
 """
 # Freed blocks go straight back to the system, so that they can neither hide nor inflate a peak.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
@@ -37,15 +40,17 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 def test_training_at_ten_times_the_length(route, backend, mod, length):
     code = """
 route, backend, mod, length = sys.argv[1:]
-for length in (int(length), 10 * int(length)):
-    qkv, table = make_qkv(length, heads=4, depth=32), torch.randn(2 * length, requires_grad=True)
+depth = 128 if route == "cpp" else 32  # large enough for the short peak to be measured well
+for length, samples in ((int(length), 5), (10 * int(length), 1)):
+    qkv = make_qkv(length, heads=4, depth=depth)
+    table = torch.randn(2 * length, requires_grad=True)
     squash = torch.tanh if mod == "graph" else lambda s: s.tanh().sum()
     score_mod = lambda s, b, h, i, j: squash(s) + table[i - j]
     mask = ext.create_block_mask(causal, None, None, length, length)
     torch.compiler.reset()
     attend = Mode(route, backend or None).attention()
     train = lambda: torch.autograd.grad(attend(*qkv, score_mod, mask).sum(), [*qkv, table])
-    print(peak_megabytes(train))
+    print(peak_megabytes(train, samples))
 """
     done = run_python(PREAMBLE + code, route, backend, mod, length, **MALLOC)
     short, long = map(float, done.stdout.split())
@@ -56,11 +61,11 @@ for length in (int(length), 10 * int(length)):
 
 def test_a_tensor_that_a_python_mod_derives_is_not_kept_for_each_strip():
     code = """
-for length in (800, 8000):
+for length, samples in ((800, 5), (8000, 1)):
     qkv, codes = make_qkv(length, heads=1), torch.randn(length, 64)
     score_mod = lambda s, b, h, i, j: s + codes.sin()[i] @ codes.cos()[j]
     near = lambda b, h, i, j: (i - j).abs() < 32
-    print(peak_megabytes(lambda: ext.flex_attention(*qkv, score_mod, mask_mod=near)))
+    print(peak_megabytes(lambda: ext.flex_attention(*qkv, score_mod, mask_mod=near), samples))
 """
     short, long = map(float, run_python(PREAMBLE + code, **MALLOC).stdout.split())
     assert long < 13 * short
