@@ -7,7 +7,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu_ext.cpu.launch import Absent, Argument, BadBlockList, integers_fit_32_bits, launch
+from torch_npu_ext.cpu.launch import (
+    TILE_KEYS,
+    Absent,
+    Argument,
+    BadBlockList,
+    integers_fit_32_bits,
+    launch,
+)
 from torch_npu_ext.cpu.source import KernelSpec
 from torch_npu_ext.meta import flex_attention as meta
 from torch_npu_ext.meta.block_lists import MAX_LENGTH, BlockGrid, check_list_values
@@ -16,7 +23,6 @@ from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPE_NAMES
 
 _WIDEST_PANEL = 32
-_TILE_KEYS = 128
 # Every task of the backward kernel adds into its own copy of each captured tensor's gradient.
 _MAX_BYTES_OF_EXTRA_COPIES = 64 << 20
 _MAX_SPLITS = 16
@@ -80,7 +86,7 @@ def _plan_backward(call: AttentionCall, differentiated: tuple[int, ...]) -> _Bac
     threads = min(threads, affordable)
     # With few heads, cut each so that the jobs divide evenly among the threads.
     even = threads // math.gcd(heads, threads) if heads < 4 * threads else 1
-    splits = min(even, math.ceil(2 * threads / heads), math.ceil(keys / _TILE_KEYS), _MAX_SPLITS)
+    splits = min(even, math.ceil(2 * threads / heads), math.ceil(keys / TILE_KEYS), _MAX_SPLITS)
     jobs = heads * splits
     return _BackwardPlan(splits, min(jobs, threads) if differentiated else jobs)
 

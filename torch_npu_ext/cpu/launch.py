@@ -19,7 +19,7 @@ from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.ranges import INT32_MAX, Range, fits_int32
 from torch_npu_ext.mods.torch_renderer import TorchRenderer, readable
 
-_TILE_KEYS = 128  # kernels evaluate mods up to the end of the last tile
+TILE_KEYS = 128  # kTileKeys in csrc/mod_operations.h
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
 
@@ -113,7 +113,7 @@ def integers_fit_32_bits(
     if any(_span(tensor) > INT32_MAX for tensor in captures.tensors):
         return False
     facts = (
-        (*extents[:3], extents[3] + _TILE_KEYS),
+        (*extents[:3], extents[3] + TILE_KEYS),  # mods run to the end of the last tile
         tuple(captures.ints),
         tuple(tensor.shape for tensor in captures.tensors),
         tuple(_contents(tensor) for tensor in captures.tensors),

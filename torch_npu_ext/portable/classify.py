@@ -43,7 +43,6 @@ def classify_with(
         for queries in pieces(band, height):
             for keys in pieces(slice(0, grid.keys), width):
                 indices = Tile(queries, keys).indices(batches, heads, states.device)
-
                 pairs, _, _ = torch.broadcast_tensors(
                     visible(indices), indices["q_idx"], indices["kv_idx"]
                 )

@@ -45,8 +45,7 @@ class _Keys(NamedTuple):
 
     indices: dict[str, Tensor]
     visible: Tensor | None
-    seen_by_all: int
-    is_selection: bool
+    seen_by_all: int | None  # None if the keys are all there, in their own order
 
 
 class _Order:
@@ -104,11 +103,11 @@ class _Strips:
             indices["kv_idx"] = torch.cat([indices["kv_idx"][..., run] for run in runs], -1)
         visible = self._visible(indices)
         if visible is None or not _can_read(visible):
-            return _Keys(indices, visible, keys if visible is None else 0, is_selection=False)
+            return _Keys(indices, visible, seen_by_all=None)
         by_all, by_some = visible.all((0, 1, 2)), visible.any((0, 1, 2))
         order = torch.cat([by_all.nonzero(), (by_some & ~by_all).nonzero()])[:, 0]
         indices["kv_idx"] = indices["kv_idx"][..., order]
-        return _Keys(indices, visible[..., order], int(by_all.sum()), is_selection=True)
+        return _Keys(indices, visible[..., order], int(by_all.sum()))
 
     def _visible(self, indices: dict[str, Tensor]) -> Tensor | None:
         if self._blocks is None:
@@ -124,7 +123,7 @@ class _Strips:
             return scores
         if keys.visible is None:
             return self._score_mod.over_tile(keys.indices, scores)
-        if not keys.is_selection:
+        if keys.seen_by_all is None:
             return self._score_mod.over_visible(keys.indices, scores, keys.visible)
 
         def indices(part: slice) -> dict[str, Tensor]:
@@ -144,7 +143,7 @@ class _Strips:
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads, kv_heads, dtype = query.shape[1], key.shape[1], meta.compute_dtype(query.dtype)
         keys = self.keys_of(queries)
-        if keys.is_selection:
+        if keys.seen_by_all is not None:
             key, value = (t.index_select(2, keys.indices["kv_idx"].flatten()) for t in (key, value))
         rows = self.order.after_previous(query[:, :, queries].to(dtype) * self._call.scale)
         scores = ungrouped(grouped(rows, kv_heads) @ key.to(dtype).mT, heads)
