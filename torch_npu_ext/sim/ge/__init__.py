@@ -1,0 +1,1 @@
+"""An interpreter for the GE graphs that torchair emits."""
