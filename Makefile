@@ -1,13 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# With torch_npu installed but no CANN a plain `import torch` fails, so it has its own environment.
+NPU_BIN := .venv-npu/bin
+PYTEST := pytest -q -n auto --maxprocesses 4
+SYSTEM := $(shell uname -s)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cpu test-npu lint bench
 
 demo: .venv/hf.stamp
 	$(BIN)/npu-ext demo $(if $(MODEL),--model "$$MODEL")
+ifneq ($(SYSTEM),Linux)
+	@echo "$(OFF_LINUX)"
+endif
 
-test: .venv/dev.stamp
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+test: test-cpu test-npu
+
+test-cpu: .venv/dev.stamp
+	$(BIN)/$(PYTEST)
+
+OFF_LINUX := Leaving out the simulated Ascend: torch_npu is only published for Linux.
+
+ifeq ($(SYSTEM),Linux)
+test-npu: .venv-npu/test.stamp
+	$(NPU_BIN)/$(PYTEST) -m npu
+else
+test-npu:
+	@echo "$(OFF_LINUX)"
+endif
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -18,8 +37,16 @@ bench: .venv/hf.stamp
 	$(BIN)/npu-ext bench attention
 
 # torch comes first and pinned: asked for by range, pip may fetch a CUDA build of several GB.
-.venv/%.stamp: pyproject.toml setup.py
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[$*]'
+define install
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0
+	$(@D)/bin/pip install --quiet --editable '.[$(1)]'
 	touch $@
+endef
+comma := ,
+
+.venv/%.stamp: pyproject.toml setup.py
+	$(call install,$*)
+
+.venv-npu/%.stamp: pyproject.toml setup.py
+	$(call install,npu$(comma)$*)

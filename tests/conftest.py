@@ -1,15 +1,25 @@
 import os
 import sys
+from importlib.util import find_spec
 
 # Test processes share the cores, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
+
+# Ours comes first: with torch_npu installed but no CANN, a plain `import torch` fails.
+from torch_npu_ext import _warnings, sim
+from torch_npu_ext._torch_import import torch_npu_lacks_cann
+
+# isort: split
 import torch
 
-from torch_npu_ext import _warnings
-
 pytest.register_assert_rewrite("harness")
+
+HAS_TORCH_NPU = find_spec("torch_npu") is not None
+SIMULATED = sim.is_enabled() or torch_npu_lacks_cann()
+NPU_FOLDERS = ["npu", "sim"]
+collect_ignore = [] if HAS_TORCH_NPU else NPU_FOLDERS
 
 
 def pytest_configure(config):
@@ -18,6 +28,34 @@ def pytest_configure(config):
     # A cached graph would hide a change to our fake kernels or autograd formulas.
     os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    only_distributes = config.getoption("dist", "no") != "no"
+    if SIMULATED and not only_distributes:
+        sim.enable()
+
+
+def pytest_report_header():
+    if HAS_TORCH_NPU:
+        return f"npu: {'SIMULATED' if SIMULATED else 'hardware'}"
+    return "npu: torch_npu is not installed here, so the NPU tests are left out"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name in NPU_FOLDERS:
+            item.add_marker("npu")
+    absent = "simulator" if HAS_TORCH_NPU else "npu"
+    if not SIMULATED:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(absent)])
+        items[:] = [item for item in items if not item.get_closest_marker(absent)]
+
+
+@pytest.fixture(scope="session")
+def npu():
+    """The device of every NPU test: the hardware where CANN is installed, else the simulator."""
+    import torch_npu  # noqa: F401
+
+    return torch.device("npu", torch.npu.current_device())
 
 
 @pytest.fixture(autouse=True)

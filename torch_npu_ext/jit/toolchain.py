@@ -42,10 +42,11 @@ class Toolchain(NamedTuple):
     command: tuple[str, ...]
     version: str
     instruction_set: str
+    extra_flags: tuple[str, ...] = ()
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (*_COMMON_FLAGS, *INSTRUCTION_SETS[self.instruction_set])
+        return (*_COMMON_FLAGS, *INSTRUCTION_SETS[self.instruction_set], *self.extra_flags)
 
     def build_library(self, source: Path, library: Path) -> None:
         command = [*self.command, *self.flags, "-shared", str(source), "-o", str(library)]

@@ -1,0 +1,87 @@
+"""Counts the work that the simulated device is given."""
+
+import contextlib
+import dataclasses
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from torch_npu_ext.sim import cann, start
+
+
+@dataclasses.dataclass(eq=False)
+class Counters:
+    """What all threads did inside a `with` block. The figures are complete when it ends."""
+
+    launches: Counter[str] = dataclasses.field(default_factory=Counter)
+    host_reads: int = 0
+    peak_bytes: int = 0
+    score_pairs: int = 0
+    graphs_compiled: int = 0
+    graph_runs: int = 0
+
+
+_lock = threading.Lock()
+# Each open block, with the bytes that were allocated when it began.
+_open: dict[Counters, int] = {}
+
+
+@contextlib.contextmanager
+def counters() -> Iterator[Counters]:
+    """Counts launches by op, host reads, peak device bytes and score pairs. Blocks may nest."""
+    if not start.is_enabled():
+        raise RuntimeError("sim.counters() only counts on the simulator. Call sim.enable() first.")
+    counted, copies_before = Counters(), cann.runtime().sim_host_reads()
+    with _lock:
+        _open[counted] = _allocated_bytes()
+    try:
+        yield counted
+    finally:
+        note_memory()
+        with _lock:
+            del _open[counted]
+        counted.host_reads += cann.runtime().sim_host_reads() - copies_before
+
+
+def _allocated_bytes() -> int:
+    statistics = torch.get_device_module("npu").memory_stats_as_nested_dict()
+    return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
+
+
+def note_memory(scratch_bytes: int = 0) -> None:
+    """Samples the allocator, whose own peak belongs to the user and must not be reset."""
+    if _open:
+        in_use = _allocated_bytes() + scratch_bytes
+        with _lock:
+            for counted, before in _open.items():
+                counted.peak_bytes = max(counted.peak_bytes, in_use - before)
+
+
+def count_launch(name: str) -> None:
+    with _lock:
+        for counted in _open:
+            counted.launches[name] += 1
+
+
+def _add(field: str, amount: int) -> None:
+    with _lock:
+        for counted in _open:
+            setattr(counted, field, getattr(counted, field) + amount)
+
+
+def count_host_read() -> None:
+    _add("host_reads", 1)
+
+
+def count_score_pairs(pairs: int) -> None:
+    _add("score_pairs", pairs)
+
+
+def count_graph_compiled() -> None:
+    _add("graphs_compiled", 1)
+
+
+def count_graph_run() -> None:
+    _add("graph_runs", 1)

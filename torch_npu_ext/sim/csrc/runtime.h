@@ -1,0 +1,232 @@
+// The part of CANN's runtime that is simulated: one device whose memory is host memory, and whose
+// streams finish each task as it is given. cann.py adds a refusal for every other function.
+
+#include <cxxabi.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+using Status = int;
+using Handle = void*;
+constexpr Status kSuccess = 0, kInvalidArgument = 107000, kInvalidDevice = 107001;
+constexpr Status kNoContext = 107002, kOutOfMemory = 207001;
+constexpr size_t kDeviceBytes = size_t{64} << 30;  // an Ascend 910B3
+constexpr size_t kAlignment = 512;
+
+struct Device {
+  std::mutex lock;
+  std::map<uintptr_t, size_t> allocations;
+  size_t used = 0;
+  std::map<int, std::string> compile_options{{/* ACL_OP_JIT_COMPILE */ 10, "disable"}};
+  std::map<int, int64_t> system_options;
+  std::atomic<int64_t> host_reads{0};
+  std::atomic<int32_t> streams{0};
+};
+// Never destroyed: torch_npu frees memory from its own static destructors.
+Device& device = *new Device;
+thread_local bool device_is_set = false;
+thread_local char recent_error[160];
+
+struct Stream { int32_t id = device.streams++; };
+struct Event { std::chrono::steady_clock::time_point recorded; };
+
+Status fail(Status status, const char* message) {
+  std::strncpy(recent_error, message, sizeof recent_error - 1);
+  return status;
+}
+
+Status check_device(int32_t index) {
+  return index == 0 ? kSuccess : fail(kInvalidDevice, "The simulated Ascend has one device, npu:0.");
+}
+
+template <class T, class Value>
+Status answer(T* result, Value value) {
+  *result = value;
+  return kSuccess;
+}
+
+void* allocate(size_t size) {
+  return std::aligned_alloc(kAlignment, (size + kAlignment - 1) / kAlignment * kAlignment);
+}
+
+// An error code would not do: callers may ignore it, and some of these functions return a pointer.
+[[noreturn]] void refuse(const char* symbol) {
+  char* demangled = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
+  const std::string name = demangled ? demangled : symbol;
+  std::free(demangled);
+  throw std::runtime_error("The simulated Ascend does not simulate the CANN function " + name + ".");
+}
+
+}  // namespace
+
+EXPORT bool sim_is_device_memory(uintptr_t address, size_t size) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  auto block = device.allocations.upper_bound(address);
+  if (block == device.allocations.begin()) return false;
+  --block;
+  return size <= block->second && address - block->first <= block->second - size;
+}
+EXPORT int64_t sim_host_reads() { return device.host_reads; }
+
+// The device and its context. Nothing is ever pending, so there is nothing to wait for or reset.
+EXPORT Status aclInit(const char*) { return kSuccess; }
+EXPORT Status aclFinalize() { return kSuccess; }
+EXPORT Status aclrtGetDeviceCount(uint32_t* count) { return answer(count, 1); }
+EXPORT Status aclrtSetDevice(int32_t index) {
+  device_is_set |= index == 0;
+  return check_device(index);
+}
+EXPORT Status aclrtGetDevice(int32_t* index) { return device_is_set ? answer(index, 0) : kNoContext; }
+EXPORT Status aclrtResetDevice(int32_t index) { return check_device(index); }
+EXPORT Status aclrtGetCurrentContext(Handle* context) { return answer(context, &device); }
+EXPORT Status aclrtSetCurrentContext(Handle) { return aclrtSetDevice(0); }
+EXPORT Status aclrtSynchronizeDevice() { return kSuccess; }
+EXPORT const char* aclrtGetSocName() { return "Ascend910B3"; }
+EXPORT Status aclGetDeviceCapability(uint32_t index, int kind, int64_t* value) {
+  constexpr int64_t cube_cores_vector_cores_l2_bytes[] = {20, 40, int64_t{192} << 20};
+  if (kind < 0 || kind > 2) refuse("aclGetDeviceCapability, for this capability");
+  *value = cube_cores_vector_cores_l2_bytes[kind];
+  return check_device(index);
+}
+EXPORT Status aclsysGetVersionStr(char*, char* version) {
+  std::strcpy(version, "8.5.0");  // the release whose documents the vendor ops follow
+  return kSuccess;
+}
+EXPORT const char* aclGetRecentErrMsg() { return recent_error; }
+EXPORT void aclAppLog(int, const char*, const char*, uint32_t, const char*, ...) {}  // no log is kept
+
+// Memory
+EXPORT Status aclrtMalloc(void** pointer, size_t size, int) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  *pointer = size <= kDeviceBytes - device.used ? allocate(size) : nullptr;
+  if (!*pointer) return fail(kOutOfMemory, "The simulated Ascend is out of memory.");
+  // All ones is NaN in every float type, which exposes code that reads what it never wrote.
+  std::memset(*pointer, 0xFF, size);
+  device.allocations[reinterpret_cast<uintptr_t>(*pointer)] = size;
+  device.used += size;
+  return kSuccess;
+}
+EXPORT Status aclrtMallocAlign32(void** pointer, size_t size, int policy) {
+  return aclrtMalloc(pointer, size, policy);
+}
+EXPORT Status aclrtFree(void* pointer) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  const auto block = device.allocations.find(reinterpret_cast<uintptr_t>(pointer));
+  if (block == device.allocations.end()) return fail(kInvalidArgument, "Not a device allocation.");
+  device.used -= block->second;
+  device.allocations.erase(block);
+  std::free(pointer);
+  return kSuccess;
+}
+EXPORT Status aclrtMallocHost(void** pointer, size_t size) {
+  *pointer = allocate(size);
+  return *pointer ? kSuccess : fail(kOutOfMemory, "The host is out of memory.");
+}
+EXPORT Status aclrtFreeHost(void* pointer) {
+  std::free(pointer);
+  return kSuccess;
+}
+EXPORT Status aclrtGetMemInfo(int, size_t* free, size_t* total) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  *free = kDeviceBytes - device.used;
+  return answer(total, kDeviceBytes);
+}
+EXPORT Status aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int kind) {
+  enum { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice };
+  if (kind < kHostToHost || kind > kDeviceToDevice) refuse("aclrtMemcpy, for this kind of copy");
+  if (size == 0) return kSuccess;
+  const bool to_device = kind == kHostToDevice || kind == kDeviceToDevice;
+  const bool from_device = kind == kDeviceToHost || kind == kDeviceToDevice;
+  if (size > room || to_device != sim_is_device_memory(reinterpret_cast<uintptr_t>(to), size) ||
+      from_device != sim_is_device_memory(reinterpret_cast<uintptr_t>(from), size))
+    return fail(kInvalidArgument, "aclrtMemcpy: the addresses do not fit the size and direction.");
+  device.host_reads += kind == kDeviceToHost;
+  std::memmove(to, from, size);
+  return kSuccess;
+}
+EXPORT Status aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int kind, Handle) {
+  return aclrtMemcpy(to, room, from, size, kind);
+}
+EXPORT Status aclrtMemset(void* pointer, size_t room, int32_t value, size_t size) {
+  if (size > room) return fail(kInvalidArgument, "aclrtMemset: the size exceeds the room.");
+  std::memset(pointer, value, size);
+  return kSuccess;
+}
+
+// Streams and events
+EXPORT Status aclrtCreateStream(Handle* stream) { return answer(stream, new Stream); }
+EXPORT Status aclrtCreateStreamWithConfig(Handle* stream, uint32_t, uint32_t) {
+  return aclrtCreateStream(stream);
+}
+EXPORT Status aclrtDestroyStream(Stream* stream) {
+  delete stream;
+  return kSuccess;
+}
+EXPORT Status aclrtDestroyStreamForce(Stream* stream) { return aclrtDestroyStream(stream); }
+EXPORT Status aclrtStreamGetId(Stream* stream, int32_t* id) { return answer(id, stream->id); }
+EXPORT Status aclrtStreamQuery(Stream*, int* status) { return answer(status, /* complete */ 0); }
+EXPORT Status aclrtSynchronizeStream(Stream*) { return kSuccess; }
+EXPORT Status aclrtSynchronizeStreamWithTimeout(Stream*, int32_t) { return kSuccess; }
+EXPORT Status aclrtStreamWaitEvent(Stream*, Event*) { return kSuccess; }
+EXPORT Status aclrtCreateEventWithFlag(Handle* event, uint32_t) { return answer(event, new Event); }
+EXPORT Status aclrtCreateEventExWithFlag(Handle* event, uint32_t) { return answer(event, new Event); }
+EXPORT Status aclrtDestroyEvent(Event* event) {
+  delete event;
+  return kSuccess;
+}
+EXPORT Status aclrtRecordEvent(Event* event, Stream*) {
+  return answer(&event->recorded, std::chrono::steady_clock::now());
+}
+EXPORT Status aclrtResetEvent(Event* event, Stream*) { return answer(event, Event{}); }
+EXPORT Status aclrtSynchronizeEvent(Event*) { return kSuccess; }
+EXPORT Status aclrtQueryEventStatus(Event*, int* status) { return answer(status, /* complete */ 1); }
+EXPORT Status aclrtQueryEventWaitStatus(Event*, int* status) { return answer(status, /* complete */ 0); }
+EXPORT Status aclrtEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  const std::chrono::duration<float, std::milli> elapsed = end->recorded - start->recorded;
+  return answer(milliseconds, elapsed.count());
+}
+
+// Options. They steer CANN's compiler and its watchdog, which are not here, so they are only kept.
+EXPORT Status aclSetCompileopt(int option, const char* value) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  return answer(&device.compile_options[option], value);
+}
+EXPORT size_t aclGetCompileoptSize(int option) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  return device.compile_options[option].size() + 1;
+}
+EXPORT Status aclGetCompileopt(int option, char* value, size_t room) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  const std::string& stored = device.compile_options[option];
+  if (stored.size() >= room) return fail(kInvalidArgument, "aclGetCompileopt: too little room.");
+  std::strcpy(value, stored.c_str());
+  return kSuccess;
+}
+EXPORT Status aclrtSetSysParamOpt(int option, int64_t value) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  return answer(&device.system_options[option], value);
+}
+EXPORT Status aclrtCtxSetSysParamOpt(int option, int64_t value) {
+  return aclrtSetSysParamOpt(option, value);
+}
+EXPORT Status aclrtGetSysParamOpt(int option, int64_t* value) {
+  std::lock_guard<std::mutex> guard(device.lock);
+  return answer(value, device.system_options[option]);
+}
+EXPORT Status aclrtSetOpExecuteTimeOut(uint32_t) { return kSuccess; }
+EXPORT Status aclrtSetDeviceSatMode(int mode) {
+  constexpr int kOverflowToInfinity = 1;
+  if (mode != kOverflowToInfinity) refuse("aclrtSetDeviceSatMode, for saturating arithmetic");
+  return kSuccess;
+}

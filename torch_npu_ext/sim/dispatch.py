@@ -1,0 +1,84 @@
+"""Replaces each kernel that torch_npu registers with a simulation or a refusal."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from torch_npu_ext.sim import aten, plumbing, vendor
+from torch_npu_ext.sim.launch import Kernel
+
+# These keep torch_npu's kernel. They compute nothing themselves: they allocate, describe or view
+# memory, or call other ops. Where one does reach for CANN, the stand-in refuses.
+KEPT = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("empty", "empty_like", "empty_strided", "new_empty_strided", "resize_", "resize_as_"),
+        *("set_", "is_set_to", "_pin_memory", "is_pinned", "record_stream", "_lazy_clone"),
+        *("view", "_reshape_alias", "as_strided", "as_strided_", "squeeze", "unsqueeze", "unfold"),
+        *("view_as_complex", "view_as_real", "contiguous", "_to_copy"),
+        *("scaled_dot_product_attention", "_fused_sdp_choice"),
+    )
+) | frozenset(
+    f"npu::{name}"
+    for name in ("get_npu_format", "get_storage_size", "npu_format_cast", "_npu_format_cast")
+)
+_KERNELS = {**plumbing.KERNELS, **vendor.KERNELS}
+_HOST_ARGUMENTS = {**aten.HOST_ARGUMENTS, **vendor.HOST_ARGUMENTS}
+_HOST_RESULTS = {**aten.HOST_RESULTS, **vendor.HOST_RESULTS}
+# A library takes its kernels back when it is collected.
+_libraries: list[torch.library.Library] = []
+
+
+def vendor_ops(key: str) -> list[Any]:
+    """The ops for which torch_npu registers `key`. It also names hundreds that have no schema."""
+    found = []
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace in ("aten", "npu"):
+            packet = getattr(getattr(torch.ops, namespace), name, None)
+            if (op := getattr(packet, overload or "default", None)) is not None:
+                found.append(op)
+    return found
+
+
+def simulation_of(op: Any) -> Callable[..., Any] | None:
+    if op.name() in _KERNELS:
+        return _KERNELS[op.name()]
+    return functools.partial(aten.run_cpu_kernel, op) if aten.has_cpu_kernel(op) else None
+
+
+def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"The simulated Ascend does not simulate the operator {name}.")
+
+
+def _kernel(op: Any) -> Callable[..., Any]:
+    if (simulation := simulation_of(op)) is None:
+        return functools.partial(_refuse, op.name())
+    name = op._schema.name
+    return Kernel(op, simulation, _HOST_ARGUMENTS.get(name, ()), _HOST_RESULTS.get(name, ()))
+
+
+def _computes_at_autograd_key(op: Any) -> bool:
+    """torch_npu replaces some composite ops there, with code that calls CANN directly."""
+    return "RegisterAutogradNPU" in torch._C._dispatch_dump(op.name())
+
+
+def install() -> None:
+    libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
+    _libraries.extend(libraries.values())
+
+    def replace(op: Any, key: str, kernel: Callable[..., Any]) -> None:
+        if op._schema.name not in KEPT:
+            libraries[op.namespace].impl(op, kernel, key, allow_override=True)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for op in vendor_ops("PrivateUse1"):
+            replace(op, "PrivateUse1", _kernel(op))
+        for op in vendor_ops("AutogradPrivateUse1"):
+            if op.namespace == "aten" and _computes_at_autograd_key(op):
+                replace(op, "AutogradPrivateUse1", op.decompose)

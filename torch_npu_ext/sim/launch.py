@@ -1,0 +1,107 @@
+"""Runs a function of CPU tensors as a kernel of the simulated device."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.sim import counting
+from torch_npu_ext.sim.memory import host_arithmetic, host_storage, on_host, to_device
+
+
+class Kernel:
+    """Calls `function` with every argument of the op's schema, by keyword.
+
+    `host_arguments` may be CPU tensors, and the results at `host_results` stay on the CPU.
+    """
+
+    def __init__(
+        self,
+        op: Any,
+        function: Callable[..., Any],
+        host_arguments: Collection[str] = (),
+        host_results: Collection[int] = (),
+    ) -> None:
+        self.op, self.function = op, function
+        self.host_arguments, self.host_results = host_arguments, host_results
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        schema = self.op._schema
+        with host_arithmetic():
+            call = _Call(self.op.name())
+            arguments = {}
+            for position, parameter in enumerate(schema.arguments):
+                name = parameter.name
+                # The dispatcher leaves out the arguments that equal their defaults.
+                by_keyword = kwargs.get(name, parameter.default_value)
+                value = args[position] if position < len(args) else by_keyword
+                arguments[name] = call.lower(parameter, value, name in self.host_arguments)
+            results = self.function(**arguments)
+            call.write_outputs()
+            if len(schema.returns) == 1:
+                results = call.lift(results)
+            elif schema.returns:
+                results = tuple(
+                    result if position in self.host_results else call.lift(result)
+                    for position, result in enumerate(results)
+                )
+            else:
+                results = None
+        counting.count_launch(schema.name)
+        counting.note_memory()
+        return results
+
+
+class _Call:
+    """The tensors of one launch, on both sides."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.storages: dict[int, torch.UntypedStorage] = {}
+        self.originals: list[tuple[Tensor, Tensor]] = []
+        self.outputs: list[tuple[Tensor, Tensor]] = []
+
+    def lower(self, parameter: Any, value: Any, may_be_on_host: bool) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self.lower(parameter, entry, may_be_on_host) for entry in value]
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if not isinstance(value, Tensor):
+            return value
+        if value.device.type != "npu":
+            is_scalar = value.dim() == 0 and not parameter.is_write
+            if value.device.type == "cpu" and (may_be_on_host or is_scalar):
+                self.originals.append((value, value))
+                if parameter.is_write:
+                    counting.count_host_read()
+                return value
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"npu:0 and {value.device}! (`{parameter.name}` of {self.name})"
+            )
+        storage = value.untyped_storage()
+        address = storage.data_ptr()
+        if address not in self.storages:
+            self.storages[address] = host_storage(address, storage.nbytes())
+        alias = on_host(value, self.storages[address])
+        if parameter.is_out:
+            # The kernel may resize it, which it cannot do to memory that it does not own.
+            alias = alias.clone()
+            self.outputs.append((alias, value))
+        self.originals.append((alias, value))
+        return alias
+
+    def write_outputs(self) -> None:
+        for result, output in self.outputs:
+            if output.shape != result.shape:
+                output.resize_(result.shape)
+            on_host(output).copy_(result)
+
+    def lift(self, result: Any) -> Any:
+        if isinstance(result, (list, tuple)):
+            return [self.lift(entry) for entry in result]
+        if not isinstance(result, Tensor):
+            return result
+        original = next((value for alias, value in self.originals if alias is result), None)
+        return to_device(result) if original is None else original

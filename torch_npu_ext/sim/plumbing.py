@@ -1,0 +1,75 @@
+"""Ops with no CPU kernel that torch_npu's own casts, fallback and autograd formulas call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_aten = torch.ops.aten
+
+
+def _pull_back(grad: Tensor, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+    """The gradient that torch's CPU formula gives."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch.enable_grad(),
+        # These shadow the hooks of a checkpoint, which must not see our saved tensors.
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        leaf = point.detach().requires_grad_()
+        return torch.autograd.grad(function(leaf), leaf, grad)[0]
+
+
+def _gradient_of(op: Any, argument: int = 0) -> Callable[..., Tensor]:
+    """A kernel for a backward op that takes the gradient, then the arguments of `op`."""
+
+    def kernel(**arguments: Any) -> Tensor:
+        grad, *values = arguments.values()
+        names = [parameter.name for parameter in op._schema.arguments]
+        given = dict(zip(names, values, strict=False))
+        name = names[argument]
+        return _pull_back(grad, lambda leaf: op(**{**given, name: leaf}), given[name])
+
+    return kernel
+
+
+def _matmul_backward(
+    grad: Tensor, self: Tensor, other: Tensor, mask: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        _pull_back(grad, lambda leaf: leaf @ other, self) if mask[0] else None,
+        _pull_back(grad, lambda leaf: self @ leaf, other) if mask[1] else None,
+    )
+
+
+def _gather_backward(
+    grad: Tensor, self_size: Sequence[int], dim: int, index: Tensor, sparse_grad: bool
+) -> Tensor:
+    if sparse_grad:
+        raise NotImplementedError("The simulated Ascend does not simulate gather's sparse_grad.")
+    return grad.new_zeros(self_size).scatter_add_(dim, index, grad)
+
+
+def _cast(dtype: torch.dtype, **tensor: Tensor) -> Tensor:
+    (source,) = tensor.values()
+    return source.to(dtype, copy=True)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "aten::_copy_from_and_resize": lambda self, dst: dst.copy_(self),
+    "aten::matmul_backward": _matmul_backward,
+    "npu::_npu_dtype_cast": _cast,
+    "npu::_npu_dtype_cast_backward": _cast,
+    "npu::npu_dtype_cast_": lambda input, src: input.copy_(src),
+    "npu::npu_gather_backward": _gather_backward,
+    "npu::kl_div_backward": _gradient_of(_aten.kl_div.default),
+    "npu::kl_div_target_backward": _gradient_of(_aten.kl_div.default, argument=1),
+    "npu::l1_loss_backward": _gradient_of(_aten.l1_loss.default),
+    "npu::npu_binary_cross_entropy_with_logits_backward": _gradient_of(
+        _aten.binary_cross_entropy_with_logits.default
+    ),
+    "npu::npu_renorm_backward": _gradient_of(_aten.renorm.default),
+    "npu::repeat_interleave_backward_int": _gradient_of(_aten.repeat_interleave.self_int),
+    "npu::repeat_interleave_backward_tensor": _gradient_of(_aten.repeat_interleave.self_Tensor),
+}

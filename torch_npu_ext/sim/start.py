@@ -1,0 +1,90 @@
+"""Decides whether the simulator may start, and starts it."""
+
+import contextlib
+import ctypes
+import importlib
+import io
+import os
+import sys
+import threading
+from importlib import metadata
+from pathlib import Path
+
+KNOWN_TORCH_NPU = "2.13.0"
+NOTICE = (
+    "torch_npu_ext: `npu` is a simulated Ascend. It computes on the CPU, so its timings mean "
+    "nothing and its results are not hardware results."
+)
+# Set for the processes under `npu-ext sim`, which has given the notice for them all.
+_UNDER_COMMAND = "TORCH_NPU_EXT_SIM_COMMAND"
+_INSTALL = (
+    'In torch_npu_ext's folder, run: pip install torch==2.13.0 && pip install ".[npu]"'
+)
+
+_lock = threading.RLock()
+_enabled = False
+
+
+def is_enabled() -> bool:
+    """Whether `npu` tensors in this process are simulated."""
+    return _enabled
+
+
+def _real_cann() -> str | None:
+    """What shows that CANN is installed, if anything does."""
+    with contextlib.suppress(OSError):
+        if not hasattr(ctypes.CDLL("libascendcl.so"), "sim_host_reads"):
+            return "libascendcl.so can be loaded"
+    home = os.environ.get("ASCEND_HOME_PATH", "")
+    return f"ASCEND_HOME_PATH is {home}" if os.path.isdir(home) else None
+
+
+def obstacle() -> str | None:
+    """Why the simulator cannot start in this process, and the way out."""
+    if sys.platform != "linux":
+        return "torch_npu is only published for Linux."
+    if (sign := _real_cann()) is not None:
+        return (
+            f"a real CANN is present ({sign}). Use the device, or a shell that has not sourced "
+            "CANN's set_env.sh."
+        )
+    try:
+        version = metadata.version("torch_npu")
+    except metadata.PackageNotFoundError:
+        return f"torch_npu is not installed. {_INSTALL}"
+    if version.partition("+")[0] != KNOWN_TORCH_NPU:
+        return f"it knows torch_npu {KNOWN_TORCH_NPU}, but {version} is installed. {_INSTALL}"
+    if "torch_npu" in sys.modules:
+        return "torch_npu is already imported. Call sim.enable() first, or use `npu-ext sim`."
+    return None
+
+
+def enable() -> None:
+    """Imports torch_npu over the simulated runtime, for the rest of the process."""
+    global _enabled
+    with _lock:
+        if _enabled:
+            return
+        if (reason := obstacle()) is not None:
+            raise RuntimeError(f"The simulated Ascend cannot start: {reason}")
+        from torch_npu_ext.sim import cann, dispatch, inductor
+        from torch_npu_ext.sim.ge import engine
+
+        cann.runtime()
+        # With the queue on, torch_npu's own copies would run on another thread, after our kernels.
+        os.environ["TASK_QUEUE_ENABLE"] = "0"
+        # On import, torch_npu prints that ASCEND_HOME_PATH is not set.
+        with contextlib.redirect_stdout(io.StringIO()):
+            importlib.import_module("torch_npu")
+        dispatch.install()
+        engine.install()
+        inductor.install()
+        _enabled = True
+        if _UNDER_COMMAND not in os.environ:
+            print(NOTICE, file=sys.stderr)
+
+
+def command_environment() -> dict[str, str]:
+    """The environment in which a Python process starts the simulator by itself."""
+    paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), _UNDER_COMMAND: "1"}
