@@ -17,9 +17,7 @@ NOTICE = (
 )
 # Set for the processes under `npu-ext sim`, which has given the notice for them all.
 _UNDER_COMMAND = "TORCH_NPU_EXT_SIM_COMMAND"
-_INSTALL = (
-    'In torch_npu_ext's folder, run: pip install torch==2.13.0 && pip install ".[npu]"'
-)
+_INSTALL = 'Run, in a checkout: pip install torch==2.13.0 && pip install ".[npu]"'
 
 _lock = threading.RLock()
 _enabled = False
