@@ -1,0 +1,15 @@
+"""The rows of the op table, by family. Importing this package registers them all."""
+
+from torch_npu_ext.sim.ge.rows import (  # noqa: F401
+    activations,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    losses,
+    matmul,
+    normalization,
+    random,
+    reductions,
+    shapes,
+)
