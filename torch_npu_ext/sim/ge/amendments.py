@@ -6,14 +6,43 @@ cast or check before it. Nothing else is added: any other gap in a definition is
 
 import torch
 
-# More dtypes for every input and output that takes float32.
-DATA_DTYPES: dict[torch.dtype, frozenset[str]] = {
-    torch.bfloat16: frozenset({"Shape", "Identity", "TensorMove", "Muls"}),
-    torch.bool: frozenset(),
+# For each dtype, the inputs and outputs that take it although their definition does not say so.
+EXTRA_DTYPES: dict[torch.dtype, dict[str, str]] = {
+    # These definitions predate bfloat16.
+    torch.bfloat16: {
+        "Shape": "x",
+        "Identity": "x y",
+        "TensorMove": "x y",
+        "Empty": "y",
+        "ExpandDims": "x y",
+        "FlattenV2": "x y",
+        "Muls": "x y",
+        "Relu": "x y",
+        "NLLLoss": "x weight y total_weight",
+        "NLLLossGrad": "x y_grad weight total_weight x_grad",
+        "Conv2D": "bias",
+        "Conv2DBackpropInput": "filter out_backprop y",
+        "Conv2DBackpropFilter": "x out_backprop",
+        "MaxPoolWithArgmaxV1": "x y",
+        "MaxPoolGradWithArgmaxV1": "x grad y",
+        "BNInfer": "x scale offset mean variance y",
+        "BNInferGrad": "grads x_backprop",
+        "BNTrainingUpdateGrad": "grads x",
+        "BNTrainingReduceGrad": "grads x y",
+    },
+    # Attention masks are indexed, sliced and transposed, but BasicType has no bool.
+    torch.bool: {
+        "IndexByTensor": "x y",
+        "GatherV2": "x y",
+        "StridedSliceV2": "x y",
+        "Transpose": "x y",
+    },
+    # A static shape becomes a constant of Python integers.
+    torch.int64: {"Conv2DBackpropInput": "input_size"},
 }
 
-# More dtypes for one input.
-INPUT_DTYPES: dict[tuple[str, str], torch.dtype] = {}
-
-# Attributes that the wrapper always sets but its quoted definition leaves out.
-CLAUSES = {"AttentionWorkerCombine": ".ATTR(need_schedule, Int, 0)"}
+# Attributes that a wrapper has but its quoted definition leaves out.
+EXTRA_CLAUSES = {
+    "AttentionWorkerCombine": ".ATTR(need_schedule, Int, 0)",
+    "TopKV2": ".ATTR(sort_policy, Int, 1)",  # the one value that the wrapper sets
+}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from torch_npu_ext.sim.ge import amendments
+from torch_npu_ext.sim.ge.amendments import EXTRA_CLAUSES, EXTRA_DTYPES
 from torch_npu_ext.sim.ge.dtypes import BY_NAME, CODES, FAMILIES
 
 _WRAPPER_MODULES = (
@@ -57,15 +57,16 @@ def find_definition(op_type: str) -> Definition | None:
     quote = _quotes().get(op_type)
     if quote is None:
         return None
-    clauses = _CLAUSE.findall(quote.replace("\\n", "") + amendments.CLAUSES.get(op_type, ""))
+    clauses = _CLAUSE.findall(quote.replace("\\n", "") + EXTRA_CLAUSES.get(op_type, ""))
     named_lists = {name: rest for keyword, name, rest in clauses if keyword == "DATATYPE"}
     definition = Definition({}, {}, {})
     for keyword, name, rest in clauses:
         prefix, _, role = keyword.rpartition("_")
         if role in ("INPUT", "OUTPUT"):
             dtypes = _parse_dtypes(named_lists.get(rest.strip(' "'), rest))
+            dtypes |= _extra_dtypes(op_type, name)
             ports = definition.inputs if role == "INPUT" else definition.outputs
-            ports[name] = Port(name, prefix.lower() or "required", _amend(op_type, name, dtypes))
+            ports[name] = Port(name, prefix.lower() or "required", dtypes)
         elif role in ("ATTR", "ATRR"):  # both spellings occur
             kind, _, default = (part.strip() for part in rest.partition(","))
             kind = kind[0].upper() + kind[1:]
@@ -83,12 +84,8 @@ def _parse_dtypes(text: str) -> frozenset[torch.dtype]:
     return listed.union(*(FAMILIES[word] for word in words if word in FAMILIES))
 
 
-def _amend(op_type: str, port: str, dtypes: frozenset[torch.dtype]) -> frozenset[torch.dtype]:
-    if torch.float32 in dtypes:
-        dtypes |= {dtype for dtype, ops in amendments.DATA_DTYPES.items() if op_type in ops}
-    if (op_type, port) in amendments.INPUT_DTYPES:
-        dtypes |= {amendments.INPUT_DTYPES[op_type, port]}
-    return dtypes
+def _extra_dtypes(op_type: str, port: str) -> set[torch.dtype]:
+    return {dtype for dtype, ops in EXTRA_DTYPES.items() if port in ops.get(op_type, "").split()}
 
 
 def _parse_default(kind: str, text: str) -> Any:

@@ -12,4 +12,5 @@ from torch_npu_ext.sim.ge.rows import (  # noqa: F401
     random,
     reductions,
     shapes,
+    vendor,
 )

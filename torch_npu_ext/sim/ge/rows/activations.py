@@ -14,7 +14,7 @@ row("LeakyRelu")(lambda x, *, negative_slope: F.leaky_relu(x, negative_slope))
 row("Swish")(lambda x, *, scale: (x * torch.sigmoid(widened(x) * scale)).to(x.dtype))
 row("SigmoidGrad", same_dtype=("y", "dy"))(lambda y, dy: aten.sigmoid_backward(dy, y))
 row("TanhGrad", same_dtype=("y", "dy"))(lambda y, dy: aten.tanh_backward(dy, y))
-# The device's Gelu is always the tanh approximation, as torch_npu's help for npu_gelu warns.
+# Gelu has only the tanh form. torch_npu's own decomposition of gelu copies that on purpose.
 row("Gelu")(lambda x: F.gelu(x, approximate="tanh"))
 row("GeluV2")(lambda x, *, approximate: F.gelu(x, approximate=approximate))
 

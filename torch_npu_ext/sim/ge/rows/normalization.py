@@ -81,8 +81,8 @@ def batch_norm_training(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Updates the running statistics in place.
 
-    The last output is named save_rstd, but holds the variance: on this chip torchair feeds it to
-    the gradient ops as their batch_variance.
+    The last output is named save_rstd, but holds the variance: torchair's converters call it
+    batch_variance, and feed it to the gradient ops as such.
     """
     variance, mean = torch.var_mean(widened(x), _other_dims(x), correction=0)
     y = batch_norm_inference(x, weight, bias, mean, variance, epsilon=epsilon)
