@@ -242,6 +242,16 @@ def test_the_backward_trusts_the_statistics_that_it_is_given(npu):
         assert_near(actual, wanted / 2, torch.float32)
 
 
+@pytest.mark.simulator
+def test_the_backward_needs_all_eight_columns_of_a_statistic(npu):
+    qkv = make_qkv()
+    out, row_max, row_sum, *_ = fusion(npu, *qkv)
+    row_max[..., 1:].zero_()
+    saved = {"attention_in": out, "softmax_max": row_max, "softmax_sum": row_sum}
+    dq = fusion(npu, *qkv, op=ops.npu_fusion_attention_grad, dy=out, **saved)[0]
+    assert dq.cpu().isnan().all()
+
+
 def test_v3_keeps_its_dropout_state_on_the_host(npu):
     results = fusion(npu, *make_qkv(), op=ops.npu_fusion_attention_v3)
     assert [x.device.type for x in results] == ["npu"] * 4 + ["cpu"] * 2
@@ -500,12 +510,21 @@ def test_inference_enforces_its_limits(npu, message):
 
 
 @pytest.mark.simulator
+def test_inference_refuses_a_strided_view(npu):
+    q, k, v = make_qkv()
+    with pytest.raises(RuntimeError, match=r"key is a view .* it must be contiguous"):
+        infer(npu, q, arrange(k, "BSND").to(npu).transpose(1, 2), v)
+
+
+@pytest.mark.simulator
 def test_inference_v2_reports_its_own_argument_names(npu):
     q, k, v = (x.to(npu) for x in make_qkv())
     with pytest.raises(RuntimeError, match="score_v2: num_query_heads is 0"):
         ops.npu_fused_infer_attention_score_v2(q, k, v, num_query_heads=0)
     with pytest.raises(NotImplementedError, match="does not implement learnable_sink="):
         ops.npu_fused_infer_attention_score_v2(q, k, v, learnable_sink=q.new_zeros(N))
+    with pytest.raises(NotImplementedError, match="does not implement out_dtype=0"):
+        ops.npu_fused_infer_attention_score_v2(q, k, v, out_dtype=0)
 
 
 @pytest.mark.parametrize("training", [False, True])
