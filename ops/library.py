@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
 
 from torch_npu_ext import _torch_private
@@ -29,6 +30,15 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     torch.library.register_fake(op, fake, lib=LIBRARY)
     torch.library.register_vmap(op, functools.partial(_map_by_loop, op), lib=LIBRARY)
     return op
+
+
+def register_converter(op: Any, converter: Callable[..., Any]) -> None:
+    """Gives torchair the op's GE converter, whether it is imported before us, later or never."""
+    # sys.modules["torchair"] may be torch_npu's lazy stand-in, so its presence proves nothing.
+    wrapt.register_post_import_hook(
+        lambda module: module.register_fx_node_ge_converter(op)(converter),
+        "torchair._ge_concrete_graph.fx2ge_converter",
+    )
 
 
 def autocast_input(tensor: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ def torch_npu_lacks_cann() -> bool:
 
 
 def import_supported_torch() -> None:
-    hold_autoload = "torch" not in sys.modules and _AUTOLOAD not in os.environ
-    hold_autoload = hold_autoload and torch_npu_lacks_cann()
+    hold_autoload = "torch" not in sys.modules and torch_npu_lacks_cann()
+    setting = os.environ.get(_AUTOLOAD)
     if hold_autoload:
         os.environ[_AUTOLOAD] = "0"
     try:
@@ -32,6 +32,7 @@ def import_supported_torch() -> None:
     finally:
         if hold_autoload:
             del os.environ[_AUTOLOAD]
+            os.environ.update({} if setting is None else {_AUTOLOAD: setting})
     if not version.startswith(f"{SUPPORTED_TORCH}."):
         raise ImportError(
             f"torch_npu_ext needs torch {SUPPORTED_TORCH}, but torch {version} is installed. "

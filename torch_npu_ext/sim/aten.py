@@ -12,7 +12,6 @@ from torch_npu_ext.sim import counting
 # Arguments that the device also takes from the CPU, beyond the 0-dim tensors that any op takes.
 HOST_ARGUMENTS = {
     "aten::copy_": {"self", "src"},
-    "aten::_copy_from_and_resize": {"self", "dst"},
     "aten::_foreach_copy_": {"self", "src"},
     "aten::_ctc_loss": {"input_lengths", "target_lengths"},
     "aten::_pack_padded_sequence": {"lengths"},
@@ -30,7 +29,8 @@ _CPU_KEYS = (
 
 
 def has_cpu_kernel(op: Any) -> bool:
-    return op.namespace == "aten" and any(map(op.has_kernel_for_dispatch_key, _CPU_KEYS))
+    is_dense = op.namespace == "aten" and "_to_sparse" not in op.name()
+    return is_dense and any(map(op.has_kernel_for_dispatch_key, _CPU_KEYS))
 
 
 def run_cpu_kernel(op: Any, /, **arguments: Any) -> Any:
@@ -47,8 +47,10 @@ def _waits_for_values(op: Any, arguments: dict[str, Any]) -> bool:
     if "indices" in arguments and "index" in op.name():
         masks = (torch.bool, torch.uint8)
         return any(index is not None and index.dtype in masks for index in arguments["indices"])
-    if arguments.get("output_size") is not None or arguments.get("num_classes", -1) != -1:
-        return False
+    if isinstance(arguments.get("repeats"), Tensor):
+        return arguments["output_size"] is None
+    if "num_classes" in arguments:
+        return bool(arguments["num_classes"] == -1)
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 

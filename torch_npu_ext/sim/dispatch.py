@@ -28,11 +28,12 @@ KEPT = frozenset(
 _KERNELS = {**plumbing.KERNELS, **vendor.KERNELS}
 _HOST_ARGUMENTS = {**aten.HOST_ARGUMENTS, **vendor.HOST_ARGUMENTS}
 _HOST_RESULTS = {**aten.HOST_RESULTS, **vendor.HOST_RESULTS}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # A library takes its kernels back when it is collected.
 _libraries: list[torch.library.Library] = []
 
 
-def vendor_ops(key: str) -> list[Any]:
+def _vendor_ops(key: str) -> list[Any]:
     """The ops for which torch_npu registers `key`. It also names hundreds that have no schema."""
     found = []
     for qualified in torch._C._dispatch_get_registrations_for_dispatch_key(key):
@@ -45,7 +46,7 @@ def vendor_ops(key: str) -> list[Any]:
     return found
 
 
-def simulation_of(op: Any) -> Callable[..., Any] | None:
+def _simulation_of(op: Any) -> Callable[..., Any] | None:
     if op.name() in _KERNELS:
         return _KERNELS[op.name()]
     return functools.partial(aten.run_cpu_kernel, op) if aten.has_cpu_kernel(op) else None
@@ -55,8 +56,15 @@ def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(f"The simulated Ascend does not simulate the operator {name}.")
 
 
+def _copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """How torch_npu's fallback to the CPU hands back a result."""
+    return target.resize_(source.shape).copy_(source)
+
+
 def _kernel(op: Any) -> Callable[..., Any]:
-    if (simulation := simulation_of(op)) is None:
+    if op is torch.ops.aten._copy_from_and_resize.default:
+        return _copy_and_resize
+    if (simulation := _simulation_of(op)) is None:
         return functools.partial(_refuse, op.name())
     name = op._schema.name
     return Kernel(op, simulation, _HOST_ARGUMENTS.get(name, ()), _HOST_RESULTS.get(name, ()))
@@ -77,8 +85,8 @@ def install() -> None:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for op in vendor_ops("PrivateUse1"):
+        for op in _vendor_ops("PrivateUse1"):
             replace(op, "PrivateUse1", _kernel(op))
-        for op in vendor_ops("AutogradPrivateUse1"):
+        for op in _vendor_ops("AutogradPrivateUse1"):
             if op.namespace == "aten" and _computes_at_autograd_key(op):
-                replace(op, "AutogradPrivateUse1", op.decompose)
+                replace(op, "AutogradPrivateUse1", functools.partial(op._op_dk, _COMPOSITE))

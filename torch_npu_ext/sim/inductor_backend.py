@@ -1,5 +1,6 @@
 """An Inductor backend that generates no kernel: each op on `npu` tensors calls its ATen kernel."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import sympy
 import torch
 from torch._inductor.codegen.common import get_scheduling_for_device, register_backend_for_device
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.scheduler import BaseScheduling
+from torch._inductor.scheduler import BaseScheduling, Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
@@ -66,14 +67,27 @@ def _view(access: Any, ranges: dict[sympy.Symbol, sympy.Expr]) -> str:
     return f"reinterpret_tensor({name}, {sizes}, {steps}, {wrapper.codegen_sizevar(offset)})"
 
 
+def _is_ours() -> bool:
+    """torch_npu registers a backend of its own where it finds that backend's compiler."""
+    return get_scheduling_for_device("npu") is _CopyScheduling
+
+
 def register(graph_module: Any) -> None:
     register_backend_for_device("npu", _CopyScheduling, PythonWrapperCodegen)
-    usual_choice = graph_module.should_fallback_by_default
+    warnings.filterwarnings("ignore", "triton-ascend is not installed", module="torch_npu")
+    usual_choice, usual_backend = graph_module.should_fallback_by_default, Scheduler.create_backend
 
     def should_fall_back(node: torch.fx.Node) -> bool:
-        ours = get_scheduling_for_device("npu") is _CopyScheduling
-        if ours and isinstance(node.target, torch._ops.OpOverload) and _touches_npu(node):
+        if _is_ours() and isinstance(node.target, torch._ops.OpOverload) and _touches_npu(node):
             return not node.target.name().startswith(_LOWERED)
         return bool(usual_choice(node))
 
+    def create_backend(scheduler: Scheduler, device: torch.device) -> BaseScheduling:
+        """The usual one demands Triton for every accelerator."""
+        if not (device.type == "npu" and _is_ours()):
+            return usual_backend(scheduler, device)
+        V.graph.add_device_info(device)
+        return _CopyScheduling(scheduler)
+
     graph_module.should_fallback_by_default = should_fall_back
+    Scheduler.create_backend = create_backend  # type: ignore[method-assign, assignment]

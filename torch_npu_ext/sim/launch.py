@@ -66,6 +66,8 @@ class _Call:
         if isinstance(value, (list, tuple)):
             return [self.lower(parameter, entry, may_be_on_host) for entry in value]
         if isinstance(value, torch.device):
+            if value.index:
+                raise RuntimeError(f"The simulated Ascend has one device, npu:0, and no {value}.")
             return torch.device("cpu")
         if not isinstance(value, Tensor):
             return value

@@ -1,4 +1,4 @@
-"""Ops with no CPU kernel that torch_npu's own casts, fallback and autograd formulas call."""
+"""Ops with no CPU kernel that torch_npu's own casts and autograd formulas call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ _aten = torch.ops.aten
 
 
 def _pull_back(grad: Tensor, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
-    """The gradient that torch's CPU formula gives."""
+    """The gradient that torch's CPU formula gives, laid out as torch_npu's metas say."""
     with (
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
         torch.enable_grad(),
@@ -18,7 +18,7 @@ def _pull_back(grad: Tensor, function: Callable[[Tensor], Tensor], point: Tensor
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
     ):
         leaf = point.detach().requires_grad_()
-        return torch.autograd.grad(function(leaf), leaf, grad)[0]
+        return torch.autograd.grad(function(leaf), leaf, grad)[0].contiguous()
 
 
 def _gradient_of(op: Any, argument: int = 0) -> Callable[..., Tensor]:
@@ -57,7 +57,6 @@ def _cast(dtype: torch.dtype, **tensor: Tensor) -> Tensor:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "aten::_copy_from_and_resize": lambda self, dst: dst.copy_(self),
     "aten::matmul_backward": _matmul_backward,
     "npu::_npu_dtype_cast": _cast,
     "npu::_npu_dtype_cast_backward": _cast,

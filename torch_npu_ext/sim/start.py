@@ -71,6 +71,8 @@ def enable() -> None:
         cann.runtime()
         # With the queue on, torch_npu's own copies would run on another thread, after our kernels.
         os.environ["TASK_QUEUE_ENABLE"] = "0"
+        # Otherwise a child process, such as a compile worker, would die in `import torch`.
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         # On import, torch_npu prints that ASCEND_HOME_PATH is not set.
         with contextlib.redirect_stdout(io.StringIO()):
             importlib.import_module("torch_npu")

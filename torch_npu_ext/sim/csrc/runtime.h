@@ -225,6 +225,7 @@ EXPORT Status aclrtGetSysParamOpt(int option, int64_t* value) {
   return answer(value, device.system_options[option]);
 }
 EXPORT Status aclrtSetOpExecuteTimeOut(uint32_t) { return kSuccess; }
+EXPORT Status aclrtSetOpWaitTimeout(uint32_t) { return kSuccess; }
 EXPORT Status aclrtSetDeviceSatMode(int mode) {
   constexpr int kOverflowToInfinity = 1;
   if (mode != kOverflowToInfinity) refuse("aclrtSetDeviceSatMode, for saturating arithmetic");

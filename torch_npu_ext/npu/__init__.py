@@ -1,0 +1,1 @@
+"""The Ascend routes, in eager and as GE nodes."""
