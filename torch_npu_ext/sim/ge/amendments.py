@@ -30,16 +30,22 @@ EXTRA_DTYPES: dict[torch.dtype, dict[str, str]] = {
         "BNTrainingUpdateGrad": "grads x",
         "BNTrainingReduceGrad": "grads x y",
     },
-    # Attention masks are indexed, sliced and transposed, but BasicType has no bool.
+    # Attention masks are cut to triangles, indexed and transposed, but BasicType has no bool.
     torch.bool: {
         "IndexByTensor": "x y",
         "GatherV2": "x y",
         "StridedSliceV2": "x y",
         "Transpose": "x y",
+        "Tril": "x y",
+        "Triu": "x y",
     },
-    # A static shape becomes a constant of Python integers.
-    torch.int64: {"Conv2DBackpropInput": "input_size"},
+    # Python integers become int64 constants.
+    torch.int64: {"Conv2DBackpropInput": "input_size", "TopKV2": "k"},
 }
+
+# A scalar in the first input takes the floating dtype of the second. The converters of baddbmm,
+# randint and logsumexp pass a bare Python number there, and declare that supported.
+ADAPTING_SCALARS = {"Mul": ("x2", "x1"), "MaskedFill": ("value", "x")}
 
 # Attributes that a wrapper has but its quoted definition leaves out.
 EXTRA_CLAUSES = {

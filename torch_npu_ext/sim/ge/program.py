@@ -162,7 +162,7 @@ class Program:
                 continue
             exactly = Declared(value.dtype, tuple(value.shape))
             destination = self._view(f"the tensor assigned to output {index}", exactly, target)
-            # A ref op has written in place already. Copying again could undo another thread's write.
+            # A ref op has written in place. Copying again could undo another thread's write.
             if destination.data_ptr() != value.data_ptr():
                 is_own = self._owner(edge) in self._allocated
                 writes.append((destination, value if is_own else value.clone()))

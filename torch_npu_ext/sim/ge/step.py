@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_ext.sim.ge.amendments import ADAPTING_SCALARS
 from torch_npu_ext.sim.ge.definitions import Port, find_definition
 from torch_npu_ext.sim.ge.graph import Edge, Node
 from torch_npu_ext.sim.ge.table import ROWS
@@ -32,6 +33,7 @@ class Step:
 
     def run(self, values: Mapping[Edge, Tensor]) -> list[Tensor]:
         fed = {name: [values[edge] for edge in edges] for name, edges in self._inputs.items()}
+        self._adapt_scalar(fed)
         arguments = dict(self._attributes)
         for name, tensors in fed.items():
             port = self._definition.inputs[name]
@@ -127,6 +129,12 @@ class Step:
             return self.node.inputs[0][1]
         edges = self._inputs.get(output.name)
         return edges[0] if edges else None
+
+    def _adapt_scalar(self, fed: dict[str, list[Tensor]]) -> None:
+        if names := ADAPTING_SCALARS.get(self.node.op_type):
+            (scalar,), (other,) = fed[names[0]], fed[names[1]]
+            if scalar.dim() == 0 and other.is_floating_point():
+                fed[names[0]] = [scalar.to(other.dtype)]
 
     def _check_dtype(self, role: str, port: Port, tensor: Tensor) -> None:
         if tensor.dtype not in port.dtypes:

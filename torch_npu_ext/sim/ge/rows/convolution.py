@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from torch_npu_ext.sim.ge.rows.indexing import checked_indices
 from torch_npu_ext.sim.ge.rows.operands import integers, require, require_simulated, widened
@@ -65,7 +66,7 @@ def convolution_input_gradient(
     data_format: str,
 ) -> Tensor:
     geometry = _geometry(strides, pads, dilations, groups, data_format)
-    gradient = torch.nn.grad.conv2d_input(
+    gradient = conv2d_input(
         integers(input_size), widened(filter), widened(out_backprop), **geometry
     )
     return gradient.to(filter.dtype)
@@ -85,9 +86,7 @@ def convolution_filter_gradient(
 ) -> Tensor:
     """The result stays in float32, and torchair casts it."""
     geometry = _geometry(strides, pads, dilations, groups, data_format)
-    return torch.nn.grad.conv2d_weight(
-        widened(x), integers(filter_size), widened(out_backprop), **geometry
-    )
+    return conv2d_weight(widened(x), integers(filter_size), widened(out_backprop), **geometry)
 
 
 def _windows(*attributes: list[int]) -> list[list[int]]:

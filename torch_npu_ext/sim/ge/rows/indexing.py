@@ -68,7 +68,8 @@ def scatter_elements(
 ) -> Tensor:
     require_simulated("reduction", reduction, "none", "add", "mul")
     _require_shape("updates", updates, indices.shape)
-    index = checked_indices(indices, data.shape[axis])
+    # torchair's select_scatter passes a negative index on, and declares that supported.
+    index = checked_indices(indices, data.shape[axis], from_end=True)
     if reduction == "none":
         return data.scatter(axis, index, updates)
     return data.scatter_reduce(axis, index, updates, "sum" if reduction == "add" else "prod")
