@@ -157,7 +157,7 @@ def moved(batch, device):
         (bert, torch.bfloat16, False),
         (resnet, torch.float32, False),
         (resnet, torch.bfloat16, False),
-        (frozen_resnet, torch.float32, True),
+        (frozen_resnet, torch.float32, False),
         (frozen_resnet, torch.bfloat16, False),
         (gemma2, torch.bfloat16, False),
         (t5, torch.float32, False),
