@@ -4,6 +4,19 @@ from torch_npu_ext import _torch_import  # noqa: F401  (must come before anythin
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.integrations import alias as _alias
+from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
+from torch_npu_ext.integrations.redirect import patch, unpatch
 from torch_npu_ext.integrations.transformers import register_transformers
 
-__all__ = ["create_block_mask", "explain", "flex_attention", "register_transformers"]
+__all__ = [
+    "create_block_mask",
+    "explain",
+    "flex_attention",
+    "patch",
+    "register_transformers",
+    "unpatch",
+]
+
+_alias.install_with_torch_npu()
+_torch_flex_on_npu.install_with_torch_npu()

@@ -1,0 +1,177 @@
+"""`patch` and `unpatch`: torch's flex_attention and create_block_mask run ours.
+
+Rebinding the two names in torch's module would miss code that has already imported them. So the
+function objects stay, and their code is swapped for a forwarder's. Dynamo keys its cache and its
+guards on code objects, so compiled callers follow each swap.
+"""
+
+import inspect
+import threading
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+import wrapt
+from torch.nn.attention import flex_attention as torch_flex
+
+from torch_npu_ext.attention.block_mask import create_block_mask
+from torch_npu_ext.attention.flex import flex_attention
+
+_OUR_DEVICES = ("cpu", "npu")
+
+
+def _copy_of(function: Any) -> FunctionType:
+    copy = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def flex_attention_for(query: Any) -> Any:
+    is_ours = isinstance(query, torch.Tensor) and query.device.type in _OUR_DEVICES
+    return flex_attention if is_ours else _unpatched_flex_attention
+
+
+def create_block_mask_for(device: Any) -> Any:
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    is_ours = torch.device(device).type in _OUR_DEVICES
+    return create_block_mask if is_ours else _unpatched_create_block_mask
+
+
+# Only the code of the next three functions is used. It runs with the globals and the defaults of
+# the function that it is put into, so it can reach this module by an import alone.
+
+
+def _forward_flex_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    score_mod: Any,
+    block_mask: Any,
+    scale: Any,
+    enable_gqa: Any,
+    return_lse: Any,
+    kernel_options: Any,
+    *,
+    return_aux: Any,
+) -> Any:
+    from torch_npu_ext.integrations import redirect
+
+    return redirect.flex_attention_for(query)(
+        *(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options),
+        return_aux=return_aux,
+    )
+
+
+def _forward_create_block_mask(
+    mask_mod: Any,
+    B: Any,
+    H: Any,
+    Q_LEN: Any,
+    KV_LEN: Any,
+    device: Any,
+    BLOCK_SIZE: Any,
+    _compile: Any,
+    separate_full_blocks: Any,
+    compute_dq_write_order: Any,
+    dq_kv_order: Any,
+) -> Any:
+    from torch_npu_ext.integrations import redirect
+
+    return redirect.create_block_mask_for(device)(
+        *(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, _compile),
+        *(separate_full_blocks, compute_dq_write_order, dq_kv_order),
+    )
+
+
+def _never_stream(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+# torch_npu's Inductor backend puts wrappers under these names. Those call the functions inside.
+_torch_flex_attention = inspect.unwrap(torch_flex.flex_attention)
+_torch_create_block_mask = inspect.unwrap(torch_flex.create_block_mask)
+_unpatched_flex_attention: Any = None
+_unpatched_create_block_mask: Any = None
+
+_lock = threading.RLock()
+_replacements: dict[Any, CodeType] = {
+    _torch_flex_attention: _forward_flex_attention.__code__,
+    _torch_create_block_mask: _forward_create_block_mask.__code__,
+}
+_originals: dict[Any, CodeType] = {}
+# Blocks in different threads need not end in the reverse of the order in which they began.
+_holds: set["_Hold"] = set()
+
+
+class _Hold:
+    """One call of `patch`. torch stays patched while any is held."""
+
+    def __enter__(self) -> None:
+        with _lock:
+            _holds.add(self)
+            _swap()
+
+    def __exit__(self, *_exception: object) -> None:
+        with _lock:
+            _holds.discard(self)
+            _swap()
+
+
+def patch() -> _Hold:
+    """Makes torch's flex_attention and create_block_mask run ours, on the CPU and the NPU.
+
+    It holds for the whole process, and for names that were imported before the call. It lasts
+    until `unpatch()`, or, as `with patch():`, until the block ends. Blocks may be nested.
+    """
+    global _unpatched_flex_attention, _unpatched_create_block_mask
+    with _lock:
+        if _unpatched_flex_attention is None:
+            _check_is_torchs("flex_attention", _torch_flex_attention)
+            _check_is_torchs("create_block_mask", _torch_create_block_mask)
+            _unpatched_flex_attention = _copy_of(_torch_flex_attention)
+            _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
+            wrapt.register_post_import_hook(
+                _include_vendor_masks, "torch_npu._inductor.kernel.flex_attention"
+            )
+        hold = _Hold()
+        hold.__enter__()
+    return hold
+
+
+def unpatch() -> None:
+    """Gives torch its own functions back, however many calls of `patch` are in force."""
+    with _lock:
+        _holds.clear()
+        _swap()
+
+
+def state() -> str:
+    return "installed" if _holds else "off until patch() is called"
+
+
+def _check_is_torchs(name: str, function: Any) -> None:
+    if getattr(function, "__globals__", None) is not vars(torch_flex):
+        raise RuntimeError(
+            f"patch: torch's {name} had been replaced by {function!r} when torch_npu_ext was "
+            "imported. Import torch_npu_ext before the code that replaces it."
+        )
+
+
+def _include_vendor_masks(vendor: ModuleType) -> None:
+    """torch_npu's wrapper of create_block_mask builds `npu` masks itself unless this says no."""
+    if (chooser := getattr(vendor, "_should_use_streaming_block_mask", None)) is not None:
+        with _lock:
+            _replacements[chooser] = _never_stream.__code__
+            _swap()
+
+
+def _swap() -> None:
+    for function, replacement in _replacements.items():
+        if _holds:
+            _originals.setdefault(function, function.__code__)
+            function.__code__ = replacement
+        elif function in _originals:
+            function.__code__ = _originals.pop(function)
