@@ -6,6 +6,7 @@ from harness import assert_close, assert_same_gradients, causal, make_qkv
 from oracle import reference
 
 import torch_npu_ext as ext
+import torch_npu_ext.afd
 from torch_npu_ext.mods.tracer import trace
 
 ops = torch.ops.npu_ext
@@ -65,9 +66,15 @@ def test_schemas_are_as_released():
         "Tensor query, Tensor key, Tensor value, str mods, Tensor[] tensors, SymInt[] ints, "
         "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route"
     )
+    grouping = "int sync_group_size=1, int execute_mode=0"
+    timeout = "float? timeout_s=None"
     assert [str(getattr(ops, name).default._schema) for name in sorted(ops) if name != "name"] == [
+        f"npu_ext::attention_worker_scheduler(Tensor input, *, {timeout}) -> Tensor",
+        f"npu_ext::attention_worker_scheduler_(Tensor(a!) input, *, {timeout}) -> Tensor(a!)",
         "npu_ext::block_states(Tensor like, str mods, Tensor[] tensors, SymInt[] ints, "
         "float[] floats, SymInt[] sizes) -> Tensor",
+        f"npu_ext::ffn_worker_scheduler(Tensor input, *, {grouping}, {timeout}) -> Tensor",
+        f"npu_ext::ffn_worker_scheduler_(Tensor(a!) input, *, {grouping}, {timeout}) -> Tensor(a!)",
         f"npu_ext::flex_attention({shared}) -> (Tensor, Tensor, Tensor, Tensor)",
         "npu_ext::flex_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "
         f"Tensor row_max, Tensor row_sum, int[] differentiated, {shared}) "

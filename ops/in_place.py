@@ -1,0 +1,116 @@
+"""Keeps an op in place in a compiled graph, for a tensor that other threads write to as well.
+
+A compiler would run the op on a copy, and write the copy back when the graph ends. The op would
+miss a stop request, the copy would overwrite it, and an exception would lose the op's progress.
+
+So the graph gets a private twin of the op. Its schema shows no mutation, but it works on the
+graph's input itself and returns that input, which leaves the final copy with nothing to do. To
+keep that hidden write from showing, nodes that read the old value are given a snapshot of it.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from torch_npu_ext.npu import afd_graph
+from torch_npu_ext.ops import effects
+from torch_npu_ext.ops.library import LIBRARY, register_converter
+
+# Exported programs never hold these ops, so their schemas are free to change.
+_PRIVATE = torch.library.Library("npu_ext_private", "DEF")
+_IS_LIVE = "npu_ext_is_graph_input"
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+# Unlike a clone, a compiler cannot optimise this away.
+_snapshot = effects.define_without_gradient(
+    _PRIVATE, "snapshot(Tensor input) -> Tensor", _copy, _copy
+)
+register_converter(_snapshot, afd_graph.copy)
+
+
+def keep_in_place(in_place: Any, functional: Any, converter: Callable[..., Any]) -> None:
+    """Both ops take one tensor and then keywords. `converter` gets the twin's arguments."""
+    name = in_place.name().partition("::")[2]
+    keywords = str(in_place._schema).partition("*")[2].partition(") ->")[0]
+
+    def run(tensor: Tensor, snapshot: Tensor | None, **options: Any) -> Tensor:
+        return in_place(tensor, **options)
+
+    def fake(tensor: Tensor, snapshot: Tensor | None, **options: Any) -> Tensor:
+        # A view tells compilers that a clone of the result is not redundant.
+        return in_place(tensor, **options).view_as(tensor)
+
+    schema = f"{name}live(Tensor input, Tensor? snapshot, *{keywords}) -> Tensor"
+    twin = effects.define_without_gradient(_PRIVATE, schema, run, fake)
+    effects.keep_in_order(_PRIVATE, twin)
+    register_converter(twin, converter)
+    rule = functools.partial(_functionalize, twin, functional)
+    torch.library.register_torch_dispatch(in_place, FunctionalTensorMode, rule, lib=LIBRARY)
+    lower = functools.partial(_register_lowering, twin, in_place)
+    wrapt.register_post_import_hook(lower, "torch._inductor.lowering")
+
+
+def _functionalize(
+    twin: Any, functional: Any, mode: Any, op: Any, types: Any, args: Any, kwargs: Any
+) -> Tensor:
+    (tensor,), api = args, PythonFunctionalizeAPI(mode)
+    node = _node_of(api.unwrap_tensors(tensor))
+    # Anything but an input may share memory with a value that must not change: a compiler can
+    # remove the clone that it came from.
+    if mode.export or node is None or not (node.op == "placeholder" or _IS_LIVE in node.meta):
+        result = api.unwrap_tensors(effects.trace_in_order(mode, functional, types, args, kwargs))
+    else:
+        snapshot = api.wrap_tensors(_move_readers_to_snapshot(api.unwrap_tensors(tensor), node))
+        traced = effects.trace_in_order(mode, twin, types, (tensor, snapshot), kwargs)
+        result = api.unwrap_tensors(traced)
+        _traced_node(result).meta[_IS_LIVE] = True
+    api.replace(tensor, result)
+    api.commit_update(tensor)
+    api.sync(tensor)
+    return tensor
+
+
+def _node_of(tensor: Tensor) -> torch.fx.Node | None:
+    proxy_mode = get_proxy_mode()
+    slot = proxy_mode and get_proxy_slot(tensor, proxy_mode.tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def _traced_node(tensor: Tensor) -> torch.fx.Node:
+    node = _node_of(tensor)
+    assert node is not None
+    return node
+
+
+def _move_readers_to_snapshot(tensor: Tensor, node: torch.fx.Node) -> Any:
+    """The snapshot, or None if nothing needs one. The twin takes it, and so runs after it."""
+    readers = [user for user in node.users if not effects.is_ordered(user)]
+    if not readers:
+        return None
+    snapshot = _snapshot(tensor)
+    snapshot_node = _traced_node(snapshot)
+    min(readers).prepend(snapshot_node)
+    for reader in readers:
+        reader.replace_input_with(node, snapshot_node)
+    return snapshot
+
+
+def _register_lowering(twin: Any, in_place: Any, lowering: ModuleType) -> None:
+    """Inductor manages memory itself, so it is told the truth: this is the mutating op."""
+
+    def lower(tensor: Any, snapshot: Any, **options: Any) -> Any:
+        lowering.fallback_handler(in_place, add_to_fallback_set=False)(tensor, **options)
+        return tensor
+
+    lowering.register_lowering(twin, type_promotion_kind=None)(lower)

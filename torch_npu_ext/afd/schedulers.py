@@ -1,0 +1,58 @@
+"""The schedulers as users call them."""
+
+from torch import Tensor
+
+from torch_npu_ext.ops import schedulers as ops
+
+
+def attention_worker_scheduler_(input: Tensor, *, timeout_s: float | None = None) -> Tensor:
+    """Waits until every slot of the next micro-batch is ready, and clears their flags.
+
+    Stores that micro-batch's number in the context `input` (int8 [1024]), and returns `input`.
+    A stop also ends the wait: `read_context(result).stopped` tells the two apart. After
+    `timeout_s` seconds it raises TimeoutError and has changed nothing (CPU only).
+    """
+    return ops.attention_worker_scheduler_(input, timeout_s=timeout_s)
+
+
+def attention_worker_scheduler(input: Tensor, *, timeout_s: float | None = None) -> Tensor:
+    """As `attention_worker_scheduler_`, but advances and returns a copy of the context.
+
+    The flags in the window are consumed all the same.
+    """
+    return ops.attention_worker_scheduler(input, timeout_s=timeout_s)
+
+
+def ffn_worker_scheduler_(
+    input: Tensor,
+    *,
+    sync_group_size: int = 1,
+    execute_mode: int = 0,
+    timeout_s: float | None = None,
+) -> Tensor:
+    """Waits for `sync_group_size` neighbouring sessions, and moves their records to the workspace.
+
+    A group of all sessions takes the micro-batches in turn. Smaller groups each give their lowest
+    complete one. Stores the number of records in the context `input` (int8 [1024]), and returns
+    `input`. A stop also ends the wait: `read_context(result).stopped` tells the two apart. After
+    `timeout_s` seconds it raises TimeoutError and has changed nothing (CPU only).
+    """
+    return ops.ffn_worker_scheduler_(
+        input, sync_group_size=sync_group_size, execute_mode=execute_mode, timeout_s=timeout_s
+    )
+
+
+def ffn_worker_scheduler(
+    input: Tensor,
+    *,
+    sync_group_size: int = 1,
+    execute_mode: int = 0,
+    timeout_s: float | None = None,
+) -> Tensor:
+    """As `ffn_worker_scheduler_`, but advances and returns a copy of the context.
+
+    The records in the window are consumed, and the workspace is overwritten, all the same.
+    """
+    return ops.ffn_worker_scheduler(
+        input, sync_group_size=sync_group_size, execute_mode=execute_mode, timeout_s=timeout_s
+    )

@@ -1,0 +1,149 @@
+"""The windows that this process has registered, and which of them a CPU context refers to.
+
+A context is only bytes, so its addresses are never followed. They must equal those of a living
+registration, and the kernels then use the registration's.
+"""
+
+import ctypes
+import threading
+import weakref
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.cpu.afd_library import library
+from torch_npu_ext.meta import schedule_context as layout
+from torch_npu_ext.meta.schedule_context import CONTEXT_BYTES, FFN, RUN_FLAG, ContextFields, Side
+from torch_npu_ext.meta.schedulers import check_fixed_fields, refuse
+
+_BUFFERS = ("token_info", "layer_ids", "session_ids", "micro_batch_ids", "expert_ids")
+
+
+class _Memory(ctypes.Structure):
+    """Mirrors Memory in afd_schedulers.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("sessions", "micro_batches", "slots")),
+        *((name, ctypes.c_void_p) for name in _BUFFERS),
+        ("stop_request", ctypes.c_int32),
+    )
+
+
+class Registration:
+    """One holder's context, workspace and window. It is registered for as long as it lives.
+
+    `storage` holds the window, and is None if the caller gave a bare address.
+    """
+
+    def __init__(
+        self,
+        sizes: ContextFields,
+        window: int,
+        window_bytes: int,
+        storage: torch.UntypedStorage | None,
+    ) -> None:
+        # Building now keeps the compiler out of the first wait, where a stop could not reach it.
+        self.kernels = library()
+        self._storage = storage
+        self._extent = None if storage is None else (storage.data_ptr(), storage.nbytes())
+        self._workspace = torch.zeros(layout.workspace_bytes(sizes), dtype=torch.int8, device="cpu")
+        self.side = layout.SIDES[sizes.schedule_mode]
+        self.fields = layout.initial_fields(sizes, window, window_bytes, self._workspace.data_ptr())
+        encoded = layout.encode(self.fields)
+        self.fixed = self.side.read_fixed(encoded)
+        self.context = torch.frombuffer(encoded, dtype=torch.int8).clone()
+        self._memory = _Memory(
+            sizes.session_num,
+            sizes.micro_batch_num,
+            sizes.micro_batch_size * sizes.selected_expert_num,
+            *(getattr(self.fields, f"{name}_buf") for name in _BUFFERS),
+        )
+        self.memory_address = ctypes.addressof(self._memory)
+        token_info = self.token_info().zero_()
+        if self.side is FFN:
+            token_info[..., layout.RECORD_HEAD_WORDS :] = layout.INITIAL_EXPERT_ID
+        _register(self)
+
+    def token_info(self) -> Tensor:
+        """A view of the start of the window, which keeps nothing alive."""
+        array = ctypes.c_char * self.fields.token_info_buf_size
+        words = torch.frombuffer(array.from_address(self.fields.token_info_buf), dtype=torch.int32)
+        return words.view(layout.token_info_shape(self.fields))
+
+    def stop(self) -> None:
+        self._memory.stop_request = 1
+        self.context[RUN_FLAG.span].detach().zero_()
+
+    @property
+    def is_stopped(self) -> bool:
+        return bool(self._memory.stop_request)
+
+    def check_window(self, op: str) -> None:
+        """A reference keeps a storage alive, but not from being resized or moved."""
+        storage = self._storage
+        if storage is not None and (storage.data_ptr(), storage.nbytes()) != self._extent:
+            rule = (
+                "the window there has been freed or moved, as by resize_() or share_memory_(). "
+                "Create the holder after those"
+            )
+            refuse(op, "token_info_buf", hex(self.fields.token_info_buf), rule)
+
+
+# Newest first. It is replaced and never changed, so that readers need no lock.
+_registered: tuple["weakref.ref[Registration]", ...] = ()
+_registering = threading.Lock()
+
+
+def _register(registration: Registration) -> None:
+    global _registered
+    with _registering:
+        _registered = tuple(map(weakref.ref, (registration, *_living())))
+
+
+def _living() -> list[Registration]:
+    return [registration for reference in _registered if (registration := reference())]
+
+
+def context_bytes(op: str, context: Tensor) -> bytes:
+    stored = context.untyped_storage().nbytes() - int(context.storage_offset())
+    if stored < context.numel():
+        refuse(op, "the size of the context's storage", stored, f"it must be {context.numel()}")
+    return ctypes.string_at(context.data_ptr(), CONTEXT_BYTES)
+
+
+def find_registration(op: str, side: Side, context: Tensor, content: bytes) -> Registration:
+    """Holders on one window can have equal contexts. A copy then belongs to the newest."""
+    fixed, found = side.read_fixed(content), None
+    for registration in _living():
+        is_match = registration.fixed == fixed and registration.side is side
+        if is_match and (found is None or registration.context.data_ptr() == context.data_ptr()):
+            found = registration
+    if found is None:
+        _refuse_unregistered(op, side, content)
+    found.check_window(op)
+    return found
+
+
+def is_stopped_by_its_holder(context: Tensor) -> bool:
+    """Whether this is the very tensor of a stopped holder, whatever has been copied over it."""
+    return any(r.is_stopped and r.context.data_ptr() == context.data_ptr() for r in _living())
+
+
+def _refuse_unregistered(op: str, side: Side, content: bytes) -> NoReturn:
+    check_fixed_fields(op, side, content)
+    given = layout.decode(content)
+    for registration in _living():
+        known = registration.fields
+        if registration.side is side and known.token_info_buf == given.token_info_buf:
+            name = next(n for n in side.fixed if getattr(given, n) != getattr(known, n))
+            rule = (
+                f"the holder of this window set it to {getattr(known, name)}. "
+                "The context is damaged, or comes from an earlier holder"
+            )
+            refuse(op, name, getattr(given, name), rule)
+    rule = (
+        "no holder in this process has a window there. The context is damaged, comes from "
+        "another process, or has outlived its holder. Keep the holder for as long as you use it"
+    )
+    refuse(op, "token_info_buf", hex(given.token_info_buf), rule)
