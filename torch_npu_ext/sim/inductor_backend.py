@@ -12,6 +12,8 @@ from torch._inductor.scheduler import BaseScheduling, Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from torch_npu_ext.sim.inductor_flex import InlineDenseReference
+
 # Inductor's lowerings of these only handle sizes and constants.
 _LOWERED = ("aten::sym_", "aten::_assert_scalar", "aten::_local_scalar_dense")
 
@@ -73,7 +75,9 @@ def _is_ours() -> bool:
 
 
 def register(graph_module: Any) -> None:
-    register_backend_for_device("npu", _CopyScheduling, PythonWrapperCodegen)
+    register_backend_for_device(
+        "npu", _CopyScheduling, PythonWrapperCodegen, device_custom_pass=InlineDenseReference()
+    )
     warnings.filterwarnings("ignore", "triton-ascend is not installed", module="torch_npu")
     usual_choice, usual_backend = graph_module.should_fallback_by_default, Scheduler.create_backend
 
