@@ -84,22 +84,20 @@ def _batches_and_heads(counts: Tensor) -> tuple[int, ...]:
     return (1, 1, *counts.shape[:-1])[-2:]
 
 
-def fitted_lists(
+def fitted_grid(
     tensors: Sequence[Tensor], mask_grid: Sequence[int], queries: int, keys: int
-) -> BlockLists | None:
+) -> BlockGrid:
     """Checks that the mask was made for these lengths.
 
-    Only real kernels call this. A fake kernel would tie the mask's sizes to dynamic lengths, and
-    Dynamo would turn the ValueError into one of its own.
+    No fake kernel calls this. It would tie the mask's sizes to dynamic lengths, and Dynamo would
+    turn the ValueError into one of its own.
     """
-    if not tensors:
-        return None
     made_for, (q_block, kv_block) = tuple(mask_grid[:2]), mask_grid[2:]
     if made_for != (queries, keys) and (q_block, kv_block) != (MAX_LENGTH, MAX_LENGTH):
         raise ValueError(
-            f"flex_attention: block_mask was made for {made_for[0]} queries and {made_for[1]} "
-            f"keys, but the call has {queries} queries and {keys} keys. "
-            "Create a mask for these lengths, or pass the function itself as mask_mod=."
+            f"flex_attention: block_mask was made for {int(made_for[0])} queries and "
+            f"{int(made_for[1])} keys, but the call has {int(queries)} queries and {int(keys)} "
+            "keys. Create a mask for these lengths, or pass the function itself as mask_mod=."
         )
     grid = BlockGrid(queries, keys, min(q_block, MAX_LENGTH), min(kv_block, MAX_LENGTH))
     for counts in tensors[::2]:
@@ -108,6 +106,15 @@ def fitted_lists(
                 f"flex_attention: block_mask lists {counts.shape[-1]} rows of blocks, but "
                 f"{queries} queries in blocks of {q_block} need {grid.rows}. List them all."
             )
+    return grid
+
+
+def fitted_lists(
+    tensors: Sequence[Tensor], mask_grid: Sequence[int], queries: int, keys: int
+) -> BlockLists | None:
+    if not tensors:
+        return None
+    grid = fitted_grid(tensors, mask_grid, queries, keys)
     lists = [_as_int32(tensor) for tensor in tensors]
     if lists[0].dim() != 3 or lists[0].shape != lists[-2].shape:
         partial, full = _batches_and_heads(lists[0]), _batches_and_heads(lists[-2])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_npu_ext.meta.block_lists import BlockGrid
 from torch_npu_ext.meta.captures import checked_program
+from torch_npu_ext.meta.hints import parse_hints
 from torch_npu_ext.mods.graph import Captures
 
 SIZE_NAMES = ("B", "H", "Q_LEN", "KV_LEN", "BLOCK_SIZE[0]", "BLOCK_SIZE[1]")
@@ -29,7 +30,9 @@ def empty_states(
     ints: Sequence[int],
     floats: Sequence[float],
     sizes: Sequence[int],
+    hints: str = "",
 ) -> Tensor:
+    parse_hints(hints)
     check_sizes(sizes)
     checked_program(mods, Captures(tensors, ints, floats), like.device)
     grid = BlockGrid(*sizes[2:])

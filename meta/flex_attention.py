@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_npu_ext.meta.block_lists import MAX_LENGTH, BlockLists, check_list_shapes, fitted_lists
 from torch_npu_ext.meta.captures import checked_program
+from torch_npu_ext.meta.hints import parse_hints
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPES
 
@@ -36,6 +37,7 @@ class Arguments(NamedTuple):
     block_grid: Sequence[int]
     scale: float | None
     route: str
+    hints: str = ""
 
     @property
     def captures(self) -> Captures:
@@ -44,6 +46,16 @@ class Arguments(NamedTuple):
     @property
     def differentiable(self) -> tuple[Tensor, ...]:
         return self.query, self.key, self.value, *self.tensors
+
+    def with_hints(self, **flags: Any) -> "Arguments":
+        """Only the Ascend routes read hints, so other devices' calls and programs carry none."""
+        if self.query.device.type != "npu":
+            return self
+        return self._replace(hints=str(parse_hints(self.hints)._replace(**flags)))
+
+    def for_training(self, learned: bool) -> "Arguments":
+        """Forward then takes the route and the op that backward will, so their scores agree."""
+        return self.with_hints(learned=learned, ignores_row_max=False)
 
 
 class Results(NamedTuple):
@@ -127,6 +139,7 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
 def check_arguments(args: Arguments) -> Program:
     check_inputs(args.query, args.key, args.value)
     check_list_shapes(args.block_lists, args.block_grid, args.query)
+    parse_hints(args.hints)
     program = checked_program(args.mods, args.captures, args.query.device)
     if program.score and DTYPES[program.score[-1].dtype] != compute_dtype(args.query.dtype):
         raise ValueError(
@@ -197,6 +210,10 @@ def empty_gradients(args: Arguments, differentiated: Sequence[int]) -> Gradients
 def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     args = Arguments(*arguments)
     check_arguments(args)
+    if args.query.device.type == "npu":
+        # GE takes the head counts and the scale as attributes, so a graph is compiled for them.
+        for tensor in args[:3]:
+            int(tensor.shape[1]), int(tensor.shape[3])
     return tuple(empty_results(args.query, args.value))
 
 

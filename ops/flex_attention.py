@@ -9,23 +9,28 @@ from torch import Tensor
 from torch_npu_ext import _torch_private
 from torch_npu_ext.meta import flex_attention as meta
 from torch_npu_ext.meta.flex_attention import Arguments
-from torch_npu_ext.ops.library import LIBRARY, define, register_autocast
-from torch_npu_ext.ops.routes import KERNELS, plan_route
-from torch_npu_ext.portable.tiles import shift_for
+from torch_npu_ext.ops import ascend, ascend_converters
+from torch_npu_ext.ops.library import LIBRARY, define, register_autocast, register_converter
+from torch_npu_ext.ops.routes import KERNELS, check_route, plan_route
+from torch_npu_ext.portable.tiles import row_terms
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, str mods, Tensor[] tensors, SymInt[] ints, "
-    "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route"
+    "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route, "
+    'str hints=""'
 )
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     args = Arguments(*arguments)
     call = meta.checked_call(args)
-    route = plan_route(call.query.device, args.route)
     if 0 in call.extents:
+        check_route(args.route)
         out, lse, row_max, row_sum = meta.empty_results(call.query, call.value)
         return out.zero_(), lse.fill_(-torch.inf), row_max.fill_(-torch.inf), row_sum.zero_()
+    if (device := call.query.device).type == "npu":
+        return ascend.forward(call, args)
+    route = plan_route(device, args.route)
     route.warn_if_unexpected()
     return tuple(KERNELS[route.name].forward(call))
 
@@ -44,18 +49,15 @@ def _backward_kernel(
     meta.check_backward_arguments(
         args, (grad_out, out), (grad_lse, row_max, row_sum), differentiated
     )
-    route = plan_route(call.query.device, args.route)
     if 0 in call.extents:
         query, key, value, tensors = meta.empty_gradients(args, differentiated)
         return query.zero_(), key.zero_(), value.zero_(), [tensor.zero_() for tensor in tensors]
-    # A weight is exp(score - shift) * inverse_sum, and its score's gradient is
-    # weight * (grad_out . value - delta).
-    is_empty = row_sum == 0
-    delta = (grad_out.to(row_sum.dtype) * out).sum(-1) - grad_lse
-    inverse_sum = row_sum.reciprocal().masked_fill(is_empty, 0.0)
-    row_terms = torch.stack([shift_for(row_max), inverse_sum, delta.masked_fill(is_empty, 0.0)], -1)
-    gradients: meta.Gradients = KERNELS[route.name].backward(
-        call, grad_out, row_terms.contiguous(), tuple(differentiated)
+    upstream = (grad_out, grad_lse, out, row_max, row_sum)
+    if (device := call.query.device).type == "npu":
+        return ascend.backward(call, args, upstream, differentiated)
+    terms = torch.stack(row_terms(*upstream), -1).contiguous()
+    gradients: meta.Gradients = KERNELS[plan_route(device, args.route).name].backward(
+        call, grad_out, terms, tuple(differentiated)
     )
     return gradients
 
@@ -73,6 +75,8 @@ flex_attention_backward = define(
 )
 register_autocast(flex_attention, cast_first=3)
 register_autocast(flex_attention_backward, cast_first=0)
+register_converter(flex_attention, ascend_converters.convert_forward)
+register_converter(flex_attention_backward, ascend_converters.convert_backward)
 
 
 def _refuse_forward_mode() -> NoReturn:
@@ -87,26 +91,33 @@ class _FlexAttention(_torch_private.KernelFunction):
 
     @staticmethod
     def forward(ctx: Any, keyset: Any, args: Arguments, *inputs: Tensor) -> tuple[Tensor, ...]:
+        args = args.for_training(learned=any(ctx.needs_input_grad[5:]))
         with _torch_private.outer_transforms_recording():
             out, lse, row_max, row_sum = _torch_private.below_autograd(
                 flex_attention, keyset, *args
             )
         ctx.mark_non_differentiable(row_max, row_sum)
         ctx.save_for_backward(out, row_max, row_sum, *inputs, *args.block_lists)
-        ctx.constants = (args.mods, args.ints, args.floats, args.block_grid, args.scale, args.route)
+        ctx.set_materialize_grads(False)
+        ctx.constants = (args.mods, args.ints, args.floats, *args[8:])
         return out, lse, row_max, row_sum
 
     @staticmethod
     @_torch_private.never_compiled
-    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor, *_: Tensor) -> tuple[Any, ...]:
+    def backward(
+        ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any
+    ) -> tuple[Any, ...]:
         out, row_max, row_sum, query, key, value, *rest = ctx.saved_tensors
         mods, ints, floats, *settings = ctx.constants
         needed = ctx.needs_input_grad[5:]
         tensors, block_lists = rest[: len(needed)], rest[len(needed) :]
         differentiated = [slot for slot, is_needed in enumerate(needed) if is_needed]
+        args = Arguments(query, key, value, mods, tensors, ints, floats, block_lists, *settings)
         *grad_inputs, grad_tensors = flex_attention_backward(
-            *(grad_out, grad_lse, out, row_max, row_sum, differentiated),
-            *(query, key, value, mods, tensors, ints, floats, block_lists, *settings),
+            torch.zeros_like(out) if grad_out is None else grad_out,
+            torch.zeros_like(row_max) if grad_lse is None else grad_lse,
+            *(out, row_max, row_sum, differentiated),
+            *args.with_hints(no_lse_grad=grad_lse is None),
         )
         by_slot = dict(zip(differentiated, grad_tensors, strict=True))
         return None, None, *grad_inputs, *map(by_slot.get, range(len(tensors)))

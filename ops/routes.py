@@ -10,6 +10,7 @@ from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 from torch_npu_ext.portable import kernels as portable_kernels
 
 AUTO = "auto"
+ROUTES = ("cpp", "fused", "portable")
 KERNELS: dict[str, Any] = {"cpp": cpp_kernels, "portable": portable_kernels}
 
 
@@ -26,20 +27,30 @@ class Route(NamedTuple):
             )
 
 
-def plan_route(device: torch.device, requested: str, outside: str | None = None) -> Route:
-    """`outside` says how a mod leaves the closed set, if one does."""
-    if requested != AUTO and requested not in KERNELS:
+def check_route(requested: str) -> None:
+    if requested != AUTO and requested not in ROUTES:
         raise ValueError(
             f"flex_attention: kernel_options['route'] is {requested!r}. "
-            f"Choose one of {', '.join(map(repr, KERNELS))}, or leave it out."
+            f"Choose one of {', '.join(map(repr, ROUTES))}, or leave it out."
         )
+
+
+def plan_route(
+    device: torch.device,
+    requested: str,
+    outside: str | None = None,
+    best_on_npu: Route | None = None,
+) -> Route:
+    """`outside` says how a mod leaves the closed set, if one does."""
+    check_route(requested)
     if requested == "portable":
         return Route("portable", "kernel_options asks for it")
-    route = _best_route(device, outside)
+    route = best_on_npu or _best_route(device, outside)
     if requested not in (AUTO, route.name):
+        reason = route.reason if route.name == "portable" else f"the tensors are on {device.type}"
         raise ValueError(
             f"flex_attention: kernel_options['route'] is {requested!r}, which cannot serve this "
-            f"call: {route.reason}. Leave the option out, or pass 'portable'."
+            f"call: {reason}. Leave the option out, or pass 'portable'."
         )
     return route
 

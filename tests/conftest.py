@@ -31,6 +31,8 @@ def pytest_configure(config):
     only_distributes = config.getoption("dist", "no") != "no"
     if SIMULATED and not only_distributes:
         sim.enable()
+    elif HAS_TORCH_NPU and not SIMULATED:
+        import torch_npu  # noqa: F401
 
 
 def pytest_report_header():
@@ -53,8 +55,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def npu():
     """The device of every NPU test: the hardware where CANN is installed, else the simulator."""
-    import torch_npu  # noqa: F401
-
     return torch.device("npu", torch.npu.current_device())
 
 

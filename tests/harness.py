@@ -5,12 +5,14 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 from oracle import reference
+from torch.nn.attention.flex_attention import BlockMask
 
 import torch_npu_ext as ext
 from torch_npu_ext.cpu.launch import kernel_function
@@ -24,14 +26,30 @@ class Mode(NamedTuple):
     route: str = "auto"
     backend: str | None = None
     dynamic: bool = False
+    device: str = "cpu"
 
     def __str__(self):
-        return (self.backend or f"eager-{self.route}") + "-dynamic" * self.dynamic
+        name = (self.backend or f"eager-{self.route}") + "-dynamic" * self.dynamic
+        return name if self.device == "cpu" else f"{self.device}-{name}"
 
     def compile(self, function):
-        if self.backend is None:
+        """`function` in this mode. It takes and returns CPU tensors, wherever it runs."""
+        compiled = self.compile_in_place(function)
+        if self.device == "cpu":
+            return compiled
+        return lambda *args, **kwargs: moved(
+            compiled(*moved(args, self.device), **moved(kwargs, self.device)), "cpu"
+        )
+
+    def compile_in_place(self, function):
+        backend = self.backend
+        if backend is None:
             return function
-        return torch.compile(function, backend=self.backend, dynamic=self.dynamic, fullgraph=True)
+        if backend == "torchair":
+            import torchair
+
+            backend = torchair.get_npu_backend()
+        return torch.compile(function, backend=backend, dynamic=self.dynamic, fullgraph=True)
 
     def attention(self):
         options = {"route": self.route}
@@ -45,14 +63,69 @@ class Mode(NamedTuple):
 CPP, PORTABLE = Mode("cpp"), Mode("portable")
 AOT, AOT_DYNAMIC = Mode(backend="aot_eager"), Mode(backend="aot_eager", dynamic=True)
 INDUCTOR, INDUCTOR_DYNAMIC = Mode(backend="inductor"), Mode(backend="inductor", dynamic=True)
+NPU, NPU_PORTABLE = Mode(device="npu"), Mode("portable", device="npu")
+GE, NPU_INDUCTOR = (Mode(backend=name, device="npu") for name in ("torchair", "inductor"))
+GE_DYNAMIC = GE._replace(dynamic=True)
 
 
 def in_modes(*modes):
-    return pytest.mark.parametrize("mode", modes, ids=str)
+    marks = {"cpu": (), "npu": pytest.mark.npu}
+    cases = [pytest.param(mode, id=str(mode), marks=marks[mode.device]) for mode in modes]
+    return pytest.mark.parametrize("mode", cases)
 
 
-every_route = in_modes(CPP, PORTABLE)
-every_mode = in_modes(CPP, PORTABLE, AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC)
+ROUTES = (CPP, PORTABLE, NPU, NPU_PORTABLE)
+every_route = in_modes(*ROUTES)
+every_route_and_ge = in_modes(*ROUTES, GE)
+every_npu_mode = in_modes(NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)
+every_mode = in_modes(
+    *ROUTES, AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, GE, GE_DYNAMIC, NPU_INDUCTOR
+)
+
+
+def moved(value, device):
+    """`value` with its tensors on `device`, including those that a mod captures.
+
+    The oracle can then keep the original mod, and gradients flow back to the original tensors.
+    """
+    if isinstance(value, torch.Tensor):
+        return value if value.is_meta or value.is_sparse else value.to(device)
+    if isinstance(value, BlockMask) and not value.kv_indices.is_meta:
+        mask = value.to(device)
+        mask.mask_mod = moved(value.mask_mod, device)
+        return mask
+    if isinstance(value, dict):
+        return {key: moved(entry, device) for key, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        entries = [moved(entry, device) for entry in value]
+        return type(value)(*entries) if hasattr(value, "_fields") else type(value)(entries)
+    if isinstance(value, types.FunctionType) and not _is_installed(value):
+        return _moved_function(value, device)
+    return value
+
+
+def _is_installed(function):
+    return "site-packages" in function.__code__.co_filename and not function.__closure__
+
+
+def _moved_function(function, device):
+    code, scope = function.__code__, function.__globals__
+    used = {
+        name: scope[name] for name in code.co_names if scope.get(name, function) is not function
+    }
+    if "site-packages" not in code.co_filename and any(map(_may_hold_tensors, used.values())):
+        # Dynamo would find the original module by its name, and the original tensors in it.
+        scope = {**scope, **moved(used, device)}
+        scope.pop("__name__", None)
+    cells = [types.CellType(moved(c.cell_contents, device)) for c in function.__closure__ or ()]
+    copy = types.FunctionType(code, scope, None, moved(function.__defaults__, device), tuple(cells))
+    if scope is not function.__globals__ and scope.get(code.co_name) is function:
+        scope[code.co_name] = copy
+    return copy
+
+
+def _may_hold_tensors(value):
+    return isinstance(value, (torch.Tensor, dict, types.FunctionType))
 
 
 def causal(b, h, q_idx, kv_idx):

@@ -99,6 +99,15 @@ def has_values(tensor: Tensor) -> bool:
     return not (tracing or torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta)
 
 
+def known_true(condition: Any) -> bool:
+    """Whether it holds at every size that a graph may see. Asking adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy
+
+    return statically_known_true(condition)
+
+
 def is_recording_graph() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 

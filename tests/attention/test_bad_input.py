@@ -6,9 +6,9 @@ import pytest
 import torch
 from harness import (
     AOT,
-    CPP,
     INDUCTOR,
     PORTABLE,
+    ROUTES,
     assert_close,
     assert_same_gradients,
     causal,
@@ -27,7 +27,7 @@ table = torch.zeros(8, 8)
 
 
 def mask(batch=None, heads=None, keys=8):
-    return ext.create_block_mask(causal, batch, heads, 8, keys)
+    return ext.create_block_mask(causal, batch, heads, 8, keys, "cpu")
 
 
 def listing(counts, indices, dtype=torch.int32):
@@ -47,7 +47,7 @@ BAD_CALLS = [
     ({"key": x.to_sparse()}, TypeError, "key is a nested or sparse tensor"),
     ({"query": x.long()}, TypeError, "query is torch.int64. Use float32"),
     ({"key": x.half()}, TypeError, "key is torch.float16 but query is torch.float32"),
-    ({"value": x.to("meta")}, ValueError, "value is on meta but query is on cpu"),
+    ({"value": x.to("meta")}, ValueError, "value is on meta but query is on .pu"),
     ({"key": x[:1], "value": x[:1]}, ValueError, "key has batch size 1 but query has 2"),
     ({"key": x[..., :9]}, ValueError, "key has head_dim 9 but query has 16"),
     ({"value": x[:, :, :5]}, ValueError, "value has length 5 but key has 8"),
@@ -58,11 +58,10 @@ BAD_CALLS = [
         "4 heads but key has 2. Pass enable_gqa=True",
     ),
     ({"key": x[:, :3], "value": x[:, :3], "enable_gqa": True}, ValueError, "a multiple of key's"),
-    ({"query": x[:, :, :1].expand(-1, -1, 2**30 + 1, -1)}, ValueError, "limited to 1073741824"),
     ({"scale": torch.ones(())}, TypeError, "scale is Tensor"),
     ({"return_lse": True, "return_aux": AuxRequest()}, ValueError, "both return_lse"),
     ({"return_aux": True}, TypeError, "return_aux is True"),
-    ({"kernel_options": {"route": "gpu"}}, ValueError, "'gpu'. Choose one of 'cpp', 'portable'"),
+    ({"kernel_options": {"route": "gpu"}}, ValueError, "'gpu'. Choose one of 'cpp', 'fused',"),
     ({"kernel_options": {"rout": "cpp"}}, ValueError, "unknown key 'rout'"),
     ({"kernel_options": "cpp"}, TypeError, "kernel_options is 'cpp'"),
     ({"block_mask": table.bool()}, TypeError, "block_mask is Tensor.*mask_mod="),
@@ -101,7 +100,7 @@ BAD_CALLS = [
     (
         {"score_mod": lambda s, b, h, i, j: table.to("meta")[i, j]},
         ValueError,
-        "on meta, but runs on cpu",
+        "on meta, but runs on .pu",
     ),
 ]
 
@@ -111,7 +110,17 @@ BAD_CALLS = [
 def test_bad_calls(mode, changes, error, message):
     call = {"query": x, "key": x, "value": x, "kernel_options": {"route": mode.route}, **changes}
     with pytest.raises(error, match=message):
-        ext.flex_attention(**call)
+        mode.compile(ext.flex_attention)(**call)
+
+
+@every_route
+def test_a_length_beyond_the_limit_is_refused(mode):
+    def attend(x):
+        query = x[:, :, :1].expand(-1, -1, 2**30 + 1, -1)
+        return ext.flex_attention(query, x, x, kernel_options={"route": mode.route})
+
+    with pytest.raises(ValueError, match="limited to 1073741824"):
+        mode.compile(attend)(x)
 
 
 def test_a_python_if_is_explained_under_compile_too():
@@ -133,7 +142,7 @@ def test_a_value_kept_from_another_call_is_refused():
         PORTABLE.attention()(x, x, x, score_mod)
 
 
-@in_modes(CPP, PORTABLE, AOT, INDUCTOR)
+@in_modes(*ROUTES, AOT, INDUCTOR)
 def test_a_score_mod_that_reads_past_a_tensor_at_a_visible_position(mode):
     short = torch.zeros(2, 150)
     message = r"index 150 in dimension 1 .* shape \(2, 150\), at b=0, h=0, q_idx=150, kv_idx=150"

@@ -4,7 +4,19 @@ import inspect
 
 import pytest
 import torch
-from harness import AOT_DYNAMIC, CPP, INDUCTOR, causal, every_route, in_modes, make_qkv
+from harness import (
+    AOT_DYNAMIC,
+    CPP,
+    GE,
+    GE_DYNAMIC,
+    INDUCTOR,
+    NPU,
+    NPU_INDUCTOR,
+    PORTABLE,
+    causal,
+    in_modes,
+    make_qkv,
+)
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
@@ -68,12 +80,12 @@ def test_torchs_options(options):
     )
 
 
-@in_modes(AOT_DYNAMIC, INDUCTOR)
+@in_modes(AOT_DYNAMIC, INDUCTOR, NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)
 def test_compiled(mode):
     args = (MASKS["documents"], 2, 3, 300, 500)
-    assert_same_mask(
-        mode.compile(ext.create_block_mask)(*args), torch_flex.create_block_mask(*args)
-    )
+    ours = mode.compile(ext.create_block_mask)(*args, mode.device)
+    ours.mask_mod = args[0]
+    assert_same_mask(ours, torch_flex.create_block_mask(*args, "cpu"))
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 8, 8), (1, 2, 0, 8), (1, 2, 8, 0)], ids=str)
@@ -105,7 +117,7 @@ def window(b, h, i, j):
     return (i >= j) & (i - j < 256)
 
 
-@every_route
+@in_modes(CPP, PORTABLE)
 @pytest.mark.parametrize("given_as", ["block_mask", "mask_mod"])
 def test_hidden_blocks_are_not_computed(mode, given_as):
     def pairs_per_query(length):

@@ -7,8 +7,12 @@ import torch
 from harness import (
     AOT_DYNAMIC,
     CPP,
+    GE,
+    GE_DYNAMIC,
     INDUCTOR,
     INDUCTOR_DYNAMIC,
+    NPU,
+    NPU_PORTABLE,
     PORTABLE,
     assert_close,
     assert_same_gradients,
@@ -28,7 +32,7 @@ import torch_npu_ext as ext
 
 @every_mode
 def test_causal_training_with_a_block_mask_from_torch(mode):
-    mask = torch_flex.create_block_mask(causal, None, None, 8, 8)
+    mask = torch_flex.create_block_mask(causal, None, None, 8, 8, "cpu")
     check(mode.attention(), make_qkv(), None, causal, block_mask=mask)
 
 
@@ -102,11 +106,11 @@ def test_grouped_query_decoding_shows_mods_the_query_head(mode):
 def test_autocast_runs_in_bfloat16(mode, value_dtype):
     query, key, value = make_qkv()
     qkv = [query, key, value.detach().to(value_dtype).requires_grad_()]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(mode.device, torch.bfloat16):
         out = mode.attention()(*qkv)
     rounded = [tensor.bfloat16() for tensor in qkv]
     assert out.dtype == torch.bfloat16
-    assert torch.equal(out, ext.flex_attention(*rounded, kernel_options={"route": mode.route}))
+    assert torch.equal(out, mode._replace(backend=None).attention()(*rounded))
     assert_same_gradients([out], [reference(*rounded)[0]], qkv, torch.bfloat16)
 
 
@@ -155,9 +159,9 @@ def test_unlisted_blocks_are_hidden_and_full_blocks_skip_the_mask(mode):
 @every_mode
 def test_a_mask_for_another_length_is_refused_with_both_sizes(mode):
     mask = ext.create_block_mask(causal, None, None, 256, 256)
-    with pytest.raises(
-        ValueError, match=r"made for 256 queries and 256 keys.* 100 queries and 100"
-    ):
+    # torchair checks while it compiles, and Dynamo wraps what a backend raises.
+    error = torch._dynamo.exc.BackendCompilerFailed if mode.backend == "torchair" else ValueError
+    with pytest.raises(error, match=r"made for 256 queries and 256 keys.* 100 queries and 100"):
         mode.attention()(*make_qkv(100), block_mask=mask)
 
 
@@ -192,7 +196,7 @@ def test_document_masks_of_changing_shapes_share_one_kernel(mode):
     assert loaded[0] == loaded[-1]
 
 
-@in_modes(AOT_DYNAMIC, INDUCTOR_DYNAMIC)
+@in_modes(AOT_DYNAMIC, INDUCTOR_DYNAMIC, GE_DYNAMIC)
 def test_dynamic_shapes_and_captured_numbers_compile_once(mode):
     attend = mode.attention()
 
@@ -254,7 +258,7 @@ def test_short_calls_build_at_most_one_kernel(mode):
     assert kernels_loaded() - before <= 1
 
 
-@in_modes(CPP, PORTABLE)
+@in_modes(CPP, PORTABLE, NPU, NPU_PORTABLE, GE)
 def test_rows_hidden_by_an_additive_mask_keep_the_right_gradient(mode):
     # In float32 such a row's scores are all equal, and its lse has lost the log of their count.
     qkv = make_qkv()

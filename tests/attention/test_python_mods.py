@@ -9,6 +9,8 @@ from harness import (
     AOT,
     AOT_DYNAMIC,
     INDUCTOR,
+    NPU,
+    NPU_INDUCTOR,
     Mode,
     assert_close,
     assert_same_gradients,
@@ -94,16 +96,16 @@ MODS = {
 EAGER = Mode()
 
 
-@in_modes(EAGER, AOT, AOT_DYNAMIC)
+@in_modes(EAGER, AOT, AOT_DYNAMIC, NPU)
 @pytest.mark.parametrize("name", MODS)
 def test_forward_and_backward(mode, name):
     qkv = make_qkv(LENGTH, heads=4, kv_heads=2)
     check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)
 
 
-@in_modes(EAGER, INDUCTOR)
+@in_modes(EAGER, INDUCTOR, NPU, NPU_INDUCTOR)
 def test_block_lists_stay_binding(mode):
-    mask = ext.create_block_mask(selected_tiles, 1, 4, LENGTH, LENGTH, BLOCK_SIZE=16)
+    mask = ext.create_block_mask(selected_tiles, 1, 4, LENGTH, LENGTH, "cpu", 16)
     mask.mask_mod = lambda b, h, i, j: i >= 0
     qkv = make_qkv(LENGTH, heads=4)
     check(mode.attention(), qkv, latent, selected_tiles, block_mask=mask, learned=[q_latent])

@@ -11,6 +11,7 @@ from harness import (
     causal,
     check,
     every_route,
+    every_route_and_ge,
     make_qkv,
 )
 from hypothesis import given, settings
@@ -74,7 +75,7 @@ def test_any_sizes_strides_and_block_lists(mode, data):
     check(mode.attention(), qkv, block_mask=mask, visible=visible, enable_gqa=True)
 
 
-@every_route
+@every_route_and_ge
 @pytest.mark.parametrize("empty", ["batch", "heads", "length", "kv_length", "depth", "value_depth"])
 def test_empty_dimensions(mode, empty):
     qkv = make_qkv(**{"length": 8, "kv_length": 8, "value_depth": 4, empty: 0})
@@ -87,7 +88,7 @@ def test_empty_dimensions(mode, empty):
     assert_same_gradients([out, lse], expected, [*qkv, bias])
 
 
-@every_route
+@every_route_and_ge
 def test_a_paged_cache_is_shared_by_the_batch(mode):
     query, (_, key, value) = make_qkv(2, batch=3)[0], make_qkv(kv_length=64)
     owner = torch.tensor([2, 0, 1, 0])
@@ -98,7 +99,7 @@ def test_a_paged_cache_is_shared_by_the_batch(mode):
     check(mode.attention(), [query, key, value], None, mask_mod)
 
 
-@every_route
+@every_route_and_ge
 @pytest.mark.parametrize("shape", [(2,), (2, 2), (1, 2, 2)], ids=str)
 def test_lists_may_be_int64_and_lack_leading_dimensions(mode, shape):
     counts, indices = torch.ones(shape).long(), torch.tensor([[1], [0]]).expand(*shape, 1)

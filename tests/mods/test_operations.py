@@ -10,10 +10,11 @@ import math
 
 import pytest
 import torch
-from harness import every_route
+from harness import every_route_and_ge
 from torch.nn.attention.flex_attention import AuxRequest
 
 from torch_npu_ext.mods import derivatives, operations, ranges, torch_renderer
+from torch_npu_ext.npu import ge_operations
 
 UNARY = {
     **{name: getattr(torch, name) for name in (*operations.FLOAT_FUNCTIONS, *operations.ROUNDINGS)},
@@ -49,6 +50,7 @@ ON_INTEGERS = {
 def test_every_operation_is_tested_and_has_a_row_in_every_table():
     assert {*ON_FLOATS, *ON_INTEGERS} == set(operations.POINTWISE)
     assert set(torch_renderer.FUNCTIONS) == {*operations.POINTWISE, "where"}
+    assert set(ge_operations.OPERATIONS) == {*operations.POINTWISE, "where"}
     valued = {
         op: row for op, row in operations.POINTWISE.items() if op not in operations.COMPARISONS
     }
@@ -83,7 +85,7 @@ def all_pairs(values, dtype):
     return pairs[:, :1], pairs[:, 1:]
 
 
-@every_route
+@every_route_and_ge
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_float_values(mode, dtype):
     sizes = [0.0, 1e-30, 3e-8, 6e-5, 0.1, 0.5, 1.0, 1.5, 2.5, 9.3, 20.0, 80.0, 100.0, 7e4, math.inf]
@@ -104,7 +106,7 @@ def test_float_values(mode, dtype):
         )
 
 
-@every_route
+@every_route_and_ge
 def test_float_derivatives(mode):
     shift = {"acosh": 1.0}
     tables = {}
@@ -128,7 +130,7 @@ def test_float_derivatives(mode):
             torch.testing.assert_close(actual, right, rtol=1e-12, atol=1e-12, msg=name)
 
 
-@every_route
+@every_route_and_ge
 @pytest.mark.parametrize(
     ("dtype", "largest"),
     [(torch.int64, 40_000), (torch.int64, 2**63 - 1), (torch.int32, 2**31 - 1)],
@@ -147,7 +149,7 @@ def test_integer_values(mode, dtype, largest):
     assert [name for name, row in zip(ON_INTEGERS, values, strict=True) if not row.all()] == []
 
 
-@every_route
+@every_route_and_ge
 def test_dividing_the_most_negative_integer_by_minus_one_wraps(mode):
     x, y = torch.tensor([[-(2**63)]]), torch.tensor([[-1]])
     names = operations.DIVISIONS
@@ -155,7 +157,7 @@ def test_dividing_the_most_negative_integer_by_minus_one_wraps(mode):
     assert values.flatten().tolist() == [-(2.0**63), -(2.0**63), 0, 0]
 
 
-@every_route
+@every_route_and_ge
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_value_is_read_and_written_exactly(mode, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(1, 1, 1, -1)

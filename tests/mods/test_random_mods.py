@@ -3,7 +3,7 @@
 import operator
 
 import torch
-from harness import CPP, PORTABLE, check, make_qkv
+from harness import CPP, GE, NPU, PORTABLE, check, in_modes, make_qkv
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from oracle import over_all_pairs
@@ -134,6 +134,14 @@ def test_both_renderers_match_the_oracle(score, mask):
 @given(floats(3), booleans(2))
 def test_the_torch_renderer_matches_the_oracle(score, mask):
     check_mods([PORTABLE], score, mask)
+
+
+@in_modes(NPU, GE)
+@seeded(12)
+@given(score=floats(3), mask=booleans(2))
+def test_the_ascend_renderers_match_the_oracle(mode, score, mask):
+    torch.compiler.reset()
+    check_mods([mode], score, mask)
 
 
 @seeded(15)

@@ -8,6 +8,7 @@ import torch
 from harness import (
     AOT_DYNAMIC,
     CPP,
+    NPU,
     PORTABLE,
     assert_close,
     assert_same_gradients,
@@ -126,7 +127,7 @@ SCORE_MODS = [
     *(cut_gradients, python_types, unpacked_rows, ignores_the_score),
 ]
 MASK_MODS = [morton_order, logic, constants, wide_values]
-traced_both_ways = in_modes(CPP, PORTABLE, AOT_DYNAMIC)
+traced_both_ways = in_modes(CPP, PORTABLE, AOT_DYNAMIC, NPU)
 
 
 @traced_both_ways

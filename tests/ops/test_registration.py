@@ -64,7 +64,8 @@ def test_opcheck_of_block_states():
 def test_schemas_are_as_released():
     shared = (
         "Tensor query, Tensor key, Tensor value, str mods, Tensor[] tensors, SymInt[] ints, "
-        "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route"
+        "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route, "
+        'str hints=""'
     )
     grouping = "int sync_group_size=1, int execute_mode=0"
     timeout = "float? timeout_s=None"
@@ -72,7 +73,7 @@ def test_schemas_are_as_released():
         f"npu_ext::attention_worker_scheduler(Tensor input, *, {timeout}) -> Tensor",
         f"npu_ext::attention_worker_scheduler_(Tensor(a!) input, *, {timeout}) -> Tensor(a!)",
         "npu_ext::block_states(Tensor like, str mods, Tensor[] tensors, SymInt[] ints, "
-        "float[] floats, SymInt[] sizes) -> Tensor",
+        'float[] floats, SymInt[] sizes, str hints="") -> Tensor',
         f"npu_ext::ffn_worker_scheduler(Tensor input, *, {grouping}, {timeout}) -> Tensor",
         f"npu_ext::ffn_worker_scheduler_(Tensor(a!) input, *, {grouping}, {timeout}) -> Tensor(a!)",
         f"npu_ext::flex_attention({shared}) -> (Tensor, Tensor, Tensor, Tensor)",

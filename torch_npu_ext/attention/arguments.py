@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
+from torch_npu_ext.attention.marks import mark_of
 from torch_npu_ext.meta.captures import check_plain
 from torch_npu_ext.meta.flex_attention import check_rank
 from torch_npu_ext.mods.tracer import Mod
@@ -28,6 +29,8 @@ class Operands(NamedTuple):
     block_grid: list[int]
     scale: float | None
     route: str
+    ignores_row_max: bool
+    mark: str
 
 
 def prepare(
@@ -39,6 +42,7 @@ def prepare(
     enable_gqa: bool,
     kernel_options: Mapping[str, Any] | None,
     mask_mod: Mod | None,
+    return_aux: AuxRequest | None,
 ) -> tuple[Mod | None, Operands]:
     """The mask function, wherever it was given, and the operands."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -56,12 +60,16 @@ def prepare(
         )
     lists: list[Tensor] = []
     grid: list[int] = []
+    mark = ""
     if block_mask is not None:
         mask_mod, lists, grid = _unpacked(block_mask, mask_mod)
+        mark = mark_of(block_mask)
     # As in torch, a masked call may share one batch entry of keys, such as a paged cache.
     if mask_mod is not None and key.shape[0] == 1 == value.shape[0] and query.shape[0] != 1:
         key, value = (t.expand(query.shape[0], -1, -1, -1) for t in (key, value))
-    return mask_mod, Operands(query, key, value, lists, grid, scale, _route(kernel_options))
+    ignores_row_max = return_aux is None or not return_aux.max_scores
+    settings = (scale, _route(kernel_options), ignores_row_max, mark)
+    return mask_mod, Operands(query, key, value, lists, grid, *settings)
 
 
 def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> None:

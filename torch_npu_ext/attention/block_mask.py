@@ -9,10 +9,15 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch_npu_ext import _torch_private
 from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.attention.dynamo import CallWithMods, call_traced
+from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.meta.block_lists import FULL, HIDDEN, PARTIAL, BlockGrid
 from torch_npu_ext.meta.block_states import check_sizes
 from torch_npu_ext.meta.captures import check_plain
+from torch_npu_ext.meta.hints import Hints
+from torch_npu_ext.mods.bands import band_code
+from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.recording import OutsideClosedSet
+from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.ops.block_states import block_states
 from torch_npu_ext.portable.classify import classify_with
@@ -51,9 +56,9 @@ def create_block_mask(
     like = torch.empty((), device=device)
 
     if torch.compiler.is_dynamo_compiling():
-        states = call_traced(_TRACED, None, mask_mod, (like, sizes), like.dtype)
+        states, code = call_traced(_TRACED, None, mask_mod, (like, sizes), like.dtype)
     else:
-        states = _classify(None, mask_mod, like, sizes)
+        states, code = _classify(None, mask_mod, like, sizes)
 
     partial = states == PARTIAL if separate_full_blocks else states != HIDDEN
     full = states == FULL if separate_full_blocks else None
@@ -61,6 +66,8 @@ def create_block_mask(
     by_key = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
     fields: Any = ((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)
     mask = BlockMask(*fields)
+    if code.dim() > 1:
+        set_mark(mask, code.shape[1:])
     if compute_dq_write_order:
         _torch_private.set_dq_write_order(mask, dq_kv_order)
     return mask
@@ -80,7 +87,13 @@ def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
 
 
 @_torch_private.never_compiled
-def _classify(_score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]) -> Tensor:
+def _classify(
+    _score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The states, and an empty tensor whose shape is 0 and then the band's code.
+
+    Only tensors come back through Dynamo, and it knows their shapes while it traces.
+    """
     try:
         mods, captures = trace(None, mask_mod, torch.float32, like.device)
     except OutsideClosedSet as outside:
@@ -91,15 +104,19 @@ def _classify(_score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]) ->
     else:
         for tensor in captures.tensors:
             check_plain("a tensor that a mod captures", tensor)
-        states: Tensor = block_states(like, mods, *captures, sizes)
-        return states
+        if like.device.type != "npu":
+            return block_states(like, mods, *captures, sizes), like
+        code = band_code(lower(parse(mods)).mask, captures.ints)
+        hints = Hints(in_graph=not _torch_private.has_values(like))
+        carrier = torch.empty_strided((0, *code), (0,) * (1 + len(code)), device="meta")
+        return block_states(like, mods, *captures, sizes, str(hints)), carrier
 
     grid = BlockGrid(*map(int, sizes[2:]))
     states = like.new_zeros((sizes[0], sizes[1], grid.rows, grid.columns), dtype=torch.uint8)
     if states.numel():
         with torch.no_grad():
             classify_with(MappedMod("mask_mod", mask_mod).over_tile, grid, states)
-    return states
+    return states, like
 
 
 _TRACED = CallWithMods("npu_ext_block_states", _classify)

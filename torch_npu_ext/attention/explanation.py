@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from torch_npu_ext import _torch_private
-from torch_npu_ext.attention.arguments import check_outputs_wanted, prepare
+from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.flex import op_arguments, python_call
 from torch_npu_ext.meta.flex_attention import checked_call
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.ops import ascend
 from torch_npu_ext.ops.library import autocast_input
-from torch_npu_ext.ops.routes import KERNELS, plan_route
+from torch_npu_ext.ops.routes import KERNELS, Route, plan_route
 from torch_npu_ext.portable import python_attention
 
 
@@ -53,19 +54,32 @@ def explain(
     """Takes flex_attention's arguments. The route's own kernel counts the pairs, computing none."""
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
-        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod
+        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod, return_aux
     )
     query, key, value = map(autocast_input, operands[:3])
     operands = operands._replace(query=query, key=key, value=value)
-    call: Any
+    total = math.prod(query.shape[:3]) * key.shape[2]
+    route, pairs = _route_and_pairs(score_mod, mask_mod, operands)
+    return Explanation(route.name, route.reason, pairs / total if total else 0.0)
+
+
+def _route_and_pairs(
+    score_mod: Mod | None, mask_mod: Mod | None, operands: Operands
+) -> tuple[Route, int]:
+    device = operands.query.device
     try:
-        call = checked_call(op_arguments(score_mod, mask_mod, operands))
-        route = plan_route(query.device, operands.route)
-        count_pairs = KERNELS[route.name].count_pairs
+        args = op_arguments(score_mod, mask_mod, operands)
     except OutsideClosedSet as outside:
-        call = python_call(score_mod, mask_mod, operands)
-        route = plan_route(query.device, operands.route, str(outside))
-        count_pairs = python_attention.count_pairs
-    pairs = math.prod(query.shape[:3]) * key.shape[2]
+        python = python_call(score_mod, mask_mod, operands)
+        route = plan_route(device, operands.route, str(outside))
+        is_empty = 0 in (*python.query.shape[:3], python.key.shape[2])
+        with torch.no_grad():
+            return route, 0 if is_empty else python_attention.count_pairs(python)
+    if _torch_private.may_be_differentiated(args.differentiable):
+        args = args.for_training(learned=any(tensor.requires_grad for tensor in args.tensors))
+    call = checked_call(args)
     with torch.no_grad():
-        return Explanation(route.name, route.reason, count_pairs(call) / pairs if pairs else 0.0)
+        if device.type == "npu":
+            return ascend.explain(call, args)
+        route = plan_route(device, operands.route)
+        return route, 0 if 0 in call.extents else KERNELS[route.name].count_pairs(call)

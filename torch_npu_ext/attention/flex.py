@@ -80,7 +80,7 @@ def flex_attention(
         scale: `1 / sqrt(D)` by default.
         enable_gqa: Lets `H` be a multiple of `Hkv`.
         return_lse: Returns `(out, lse)`.
-        kernel_options: `{"route": "cpp" | "portable"}` forces a route.
+        kernel_options: `{"route": "cpp" | "fused" | "portable"}` forces a route.
         return_aux: Returns `(out, AuxOutput)`.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. In place of `block_mask`.
 
@@ -90,7 +90,7 @@ def flex_attention(
     """
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
-        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod
+        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod, return_aux
     )
     if torch.compiler.is_dynamo_compiling():
         dtype = meta.compute_dtype(query.dtype)
@@ -112,7 +112,14 @@ def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
     for tensor in captures.tensors:
         check_plain("a tensor that a mod captures", tensor)
-    return meta.Arguments._make((*operands[:3], mods, *captures, *operands[3:]))
+    arguments = meta.Arguments._make((*operands[:3], mods, *captures, *operands[3:7], ""))
+    if query.device.type != "npu":
+        return arguments
+    return arguments.with_hints(
+        in_graph=not _torch_private.has_values(query),
+        ignores_row_max=operands.ignores_row_max,
+        mark=operands.mark,
+    )
 
 
 def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> PythonCall:

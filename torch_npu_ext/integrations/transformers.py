@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.block_lists import MAX_LENGTH
 from torch_npu_ext.mods.tracer import Mod
@@ -29,6 +30,7 @@ def register_transformers() -> None:
             name=missing.name,
         ) from None
     torch.compiler.assume_constant_result(mask_form)
+    supply_index_copy_converter()
     AttentionInterface.register(NAME, attention)
     # Without this a model builds no mask at all, and silently loses causality and padding.
     AttentionMaskInterface.register(NAME, mask)

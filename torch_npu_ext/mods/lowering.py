@@ -43,10 +43,11 @@ class LoweredProgram(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def lower(program: Program) -> LoweredProgram:
+def lower(program: Program, clamps: bool = False) -> LoweredProgram:
+    """With `clamps`, an index out of range goes to the nearer end: a graph cannot raise."""
     return LoweredProgram(
-        _lower("score_mod", program.score) if program.score else None,
-        _lower("mask_mod", program.mask) if program.mask else None,
+        _lower("score_mod", program.score, clamps) if program.score else None,
+        _lower("mask_mod", program.mask, clamps) if program.mask else None,
     )
 
 
@@ -55,7 +56,7 @@ def _either(*terms: Term | None) -> Term | None:
     return functools.reduce(Term.__or__, dict.fromkeys(present)) if present else None
 
 
-def _lower(role: str, graph: Graph) -> LoweredMod:
+def _lower(role: str, graph: Graph, clamps: bool) -> LoweredMod:
     builder = Builder()
     checks: list[Check] = []
     values: list[Term] = []
@@ -66,7 +67,7 @@ def _lower(role: str, graph: Graph) -> LoweredMod:
         op = node.op
         if op == "lookup":
             op = "load"
-            args = [_safe_index(index, node.attr, dim, checks) for dim, index in enumerate(args)]
+            args = [_safe_index(at, node.attr, dim, checks, clamps) for dim, at in enumerate(args)]
         elif op in DIVISIONS and node.dtype in INTEGERS:
             is_zero = args[1].apply("eq", 0)
             checks.append(Check(is_zero.position, args[1].position))
@@ -84,7 +85,7 @@ def _lower(role: str, graph: Graph) -> LoweredMod:
     return LoweredMod(role, tuple(builder.nodes), values[-1].position, position, tuple(checks))
 
 
-def _safe_index(index: Term, tensor: int, dim: int, checks: list[Check]) -> Term:
+def _safe_index(index: Term, tensor: int, dim: int, checks: list[Check], clamps: bool) -> Term:
     size = index.builder.add("size", "int64", attr=(tensor, dim))
     if index.builder.nodes[index.position].op in INDICES:
         wrapped, failed = index, size.apply("le", index)
@@ -92,6 +93,8 @@ def _safe_index(index: Term, tensor: int, dim: int, checks: list[Check]) -> Term
         wrapped = (index + size).where(index < 0, index)
         failed = (wrapped < 0) | size.apply("le", wrapped)
     checks.append(Check(failed.position, index.position, tensor, dim))
+    if clamps:
+        return wrapped.apply("minimum", size - 1).apply("maximum", 0)
     return index.like(0).where(failed, wrapped)
 
 

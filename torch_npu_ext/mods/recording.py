@@ -82,8 +82,7 @@ class Recording:
                 value = self._integer(value)
             elif type(value) is torch.SymFloat:
                 # Compilers keep a float dynamic only where it is an operand of arithmetic.
-                one: Any = torch.ones((), dtype=torch.float64, device="cpu")
-                value = self.index(one * value, ())
+                value = self.index(self._one(dtype) * value, ())
             elif isinstance(value, _FLOATS):
                 self.floats.append(float(value))
                 held_as = dtype if dtype.is_floating_point else torch.float64
@@ -98,6 +97,12 @@ class Recording:
         if GRAPH_TYPES[value.dtype] == GRAPH_TYPES[dtype]:
             return int(value.node)
         return self.emit("cast", dtype, (value.node,)).node
+
+    def _one(self, dtype: torch.dtype) -> Any:
+        if self.device.type != "npu":
+            return torch.ones((), dtype=torch.float64, device="cpu")
+        # GE returns what it saves for backward on the device, and would refuse it as a CPU input.
+        return torch.ones((), dtype=torch.promote_types(dtype, torch.float32), device=self.device)
 
     def _integer(self, value: Any) -> "Traced":
         if type(value) is not torch.SymInt:

@@ -40,7 +40,7 @@ class TorchRenderer:
     """Evaluates graphs over the captures of one call."""
 
     def __init__(self, captures: Captures, device: torch.device) -> None:
-        self._captures = captures
+        self.captures = captures
         self._device = device
         # Inside a graph most nodes are numbers, and making a tensor of one is not free.
         self._numbers: dict[Node, Tensor] = {}
@@ -64,7 +64,7 @@ class TorchRenderer:
         if node.op == "cast":
             return args[0].to(dtype)
         if node.op == "load":
-            tensor = readable(self._captures.tensors[node.attr]).to(self._device)
+            tensor = readable(self.captures.tensors[node.attr]).to(self._device)
             return tensor[tuple(args)].to(dtype)
         if node not in self._numbers:
             number = self._number(node)
@@ -75,10 +75,10 @@ class TorchRenderer:
     def _number(self, node: Node) -> Any:
         if node.op == "size":
             tensor, dim = node.attr
-            return self._captures.tensors[tensor].shape[dim]
+            return self.captures.tensors[tensor].shape[dim]
         if node.op == "constant":
             return node.attr
-        return (self._captures.ints if node.op == "int" else self._captures.floats)[node.attr]
+        return (self.captures.ints if node.op == "int" else self.captures.floats)[node.attr]
 
     def fault_error(self, mod: LoweredMod, position: Sequence[int]) -> Exception:
         """The error to raise for a fault at (batch, head, query, key)."""
@@ -99,7 +99,7 @@ class TorchRenderer:
                     f"flex_attention: {mod.role} divides an integer by 0 at {place}. "
                     "Hide that position, or clamp the divisor."
                 )
-            shape = tuple(self._captures.tensors[check.tensor].shape)
+            shape = tuple(self.captures.tensors[check.tensor].shape)
             return IndexError(
                 f"flex_attention: {mod.role} reads index {int(operand)} in dimension {check.dim} "
                 f"of a captured tensor of shape {shape}, at {place}. "

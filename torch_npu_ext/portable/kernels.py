@@ -11,16 +11,16 @@ from torch_npu_ext.meta.block_lists import FULL, PARTIAL, check_list_values
 from torch_npu_ext.meta.flex_attention import AttentionCall
 from torch_npu_ext.mods.derivatives import ScoreGradient, differentiate
 from torch_npu_ext.mods.lowering import LoweredMod, lower
-from torch_npu_ext.mods.torch_renderer import TorchRenderer, readable
+from torch_npu_ext.mods.torch_renderer import TorchRenderer
 from torch_npu_ext.portable.tiles import (
     TILE_QUERIES,
     BlockMap,
     Tile,
     grouped,
+    per_head_product,
     pieces,
     shift_for,
     tiles_of_band,
-    ungrouped,
 )
 
 
@@ -84,9 +84,6 @@ class _Tiler:
     def rows(self, tensor: Tensor, positions: slice) -> Tensor:
         return tensor[:, :, positions].to(self.dtype)
 
-    def product(self, per_head: Tensor, per_kv_head: Tensor) -> Tensor:
-        return ungrouped(grouped(per_head, per_kv_head.shape[1]) @ per_kv_head, per_head.shape[1])
-
     def modified(self, scores: Tensor, part: _VisibleTile) -> Tensor:
         if self.score_mod:
             inputs = {**part.indices, "score": scores}
@@ -113,12 +110,12 @@ def forward(call: AttentionCall) -> meta.Results:
         weighted = queries.new_zeros((*queries.shape[:3], call.value.shape[3]))
         for part in tiler.visible_tiles(band):
             keys, values = (tiler.rows(t, part.tile.keys) for t in (call.key, call.value))
-            scores = tiler.modified(tiler.product(queries, keys.mT), part)
+            scores = tiler.modified(per_head_product(queries, keys.mT), part)
             new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
             shift = shift_for(new_max)
             weights, keep = (scores - shift).exp_(), (row_max - shift).exp_()
             row_sum = row_sum * keep + weights.sum(-1, keepdim=True)
-            weighted = weighted * keep + tiler.product(weights, values)
+            weighted = weighted * keep + per_head_product(weights, values)
             row_max = new_max
         results.out[:, :, band] = (weighted / row_sum).masked_fill(row_sum == 0, 0.0)
         results.row_max[:, :, band] = row_max[..., 0]
@@ -139,9 +136,10 @@ def backward(
     # Millions of terms may land on one element. Only the CPU is sure to have float64.
     total_dtype = torch.float64 if call.query.is_cpu else tiler.dtype
     totals = {
-        slot: row_terms.new_zeros(readable(tensor).shape, dtype=total_dtype)
+        slot: row_terms.new_zeros(max(tensor.numel(), 1), dtype=total_dtype)
         for slot, tensor in tensors.items()
     }
+    origin = row_terms.new_zeros((1, 1, 1, 1), dtype=torch.int64)
 
     for band in tiler.bands():
         queries = (tiler.rows(call.query, band) * call.scale).contiguous()
@@ -151,13 +149,17 @@ def backward(
         for part in tiler.visible_tiles(band):
             columns = part.tile.keys
             keys, values = tiler.rows(call.key, columns), tiler.rows(call.value, columns)
-            scores = tiler.product(queries, keys.mT)
+            scores = per_head_product(queries, keys.mT)
             weights = (tiler.modified(scores, part) - shift).exp_().mul_(inverse_sum)
-            grad = tiler.product(grad_rows, values.mT).sub_(delta).mul_(weights)
+            grad = per_head_product(grad_rows, values.mT).sub_(delta).mul_(weights)
             if gradient:
                 inputs = {**part.indices, "score": scores, "grad": grad}
-                grad = _through_score_mod(tiler.renderer, gradient, inputs, weights != 0, totals)
-            grad_queries += tiler.product(grad, keys)
+                grad, shares = through_score_mod(
+                    tiler.renderer, gradient, inputs, weights != 0, origin, total_dtype
+                )
+                for slot, offsets, share in shares:
+                    totals[slot].index_add_(0, offsets, share)
+            grad_queries += per_head_product(grad, keys)
             grad_key[:, :, columns] += grouped(grad, kv_heads).mT @ grouped(queries, kv_heads)
             grad_value[:, :, columns] += grouped(weights, kv_heads).mT @ grouped(
                 grad_rows, kv_heads
@@ -168,31 +170,33 @@ def backward(
         grad_query,
         meta.empty_like_heads(call.key).copy_(grad_key),
         meta.empty_like_heads(call.value).copy_(grad_value),
-        [totals[s].to(t) if t.numel() else t.new_zeros(t.shape) for s, t in tensors.items()],
+        [totals[s][: t.numel()].view(t.shape).to(t) for s, t in tensors.items()],
     )
 
 
-def _through_score_mod(
+def through_score_mod(
     renderer: TorchRenderer,
     gradient: ScoreGradient,
     inputs: Mapping[str, Tensor],
     active: Tensor,
-    totals: Mapping[int, Tensor],
-) -> Tensor:
-    """Adds to the captured tensors' gradients, and returns that of the unmodified scores.
+    origin: Tensor,
+    total_dtype: torch.dtype,
+) -> tuple[Tensor, list[tuple[int, Tensor, Tensor]]]:
+    """The gradient of the unmodified scores, and the captured tensors' shares of it.
 
-    Where a weight is 0 the mod's derivative may be infinite, so only `active` pairs count.
+    A share is a tensor's position, offsets into its flattened form, and what to add there.
+    `origin` is an int64 zero with four dimensions. Where a weight is 0 the mod's derivative may
+    be infinite, so only `active` pairs count.
     """
     outputs = [gradient.score]
     for load, grad in gradient.loads:
         outputs += [grad, *gradient.nodes[load].args]
     values = dict(zip(outputs, renderer.evaluate(gradient.nodes, outputs, inputs), strict=True))
+    shares = []
     for load, grad in gradient.loads:
-        node = gradient.nodes[load]
-        total = totals[node.attr]
-        offsets = active.new_zeros((1, 1, 1, 1), dtype=torch.int64)
-        for index, stride in zip(node.args, total.stride(), strict=True):
-            offsets = offsets + values[index] * stride
-        shares = torch.where(active, values[grad], 0.0).to(total.dtype).sum_to_size(offsets.shape)
-        total.view(-1).index_add_(0, offsets.flatten(), shares.flatten())
-    return torch.where(active, values[gradient.score], 0.0)
+        node, offsets = gradient.nodes[load], origin
+        for index, size in zip(node.args, renderer.captures.tensors[node.attr].shape, strict=True):
+            offsets = offsets * size + values[index]
+        share = values[grad].where(active, 0.0).to(total_dtype).sum_to_size(offsets.shape)
+        shares.append((node.attr, offsets.flatten(), share.flatten()))
+    return values[gradient.score].where(active, 0.0), shares

@@ -20,10 +20,9 @@ from torch_npu_ext.portable.tiles import (
     TILE_QUERIES,
     BlockMap,
     Tile,
-    grouped,
+    per_head_product,
     pieces,
     shift_for,
-    ungrouped,
 )
 
 
@@ -141,12 +140,12 @@ class _Strips:
     def attend(
         self, queries: slice, query: Tensor, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        heads, kv_heads, dtype = query.shape[1], key.shape[1], meta.compute_dtype(query.dtype)
+        dtype = meta.compute_dtype(query.dtype)
         keys = self.keys_of(queries)
         if keys.seen_by_all is not None:
             key, value = (t.index_select(2, keys.indices["kv_idx"].flatten()) for t in (key, value))
         rows = self.order.after_previous(query[:, :, queries].to(dtype) * self._call.scale)
-        scores = ungrouped(grouped(rows, kv_heads) @ key.to(dtype).mT, heads)
+        scores = per_head_product(rows, key.to(dtype).mT)
         scores = self._modified(scores, keys).to(dtype)
         scores = self.order.awaiting_gradient(scores)
         if keys.visible is not None:
@@ -159,7 +158,7 @@ class _Strips:
         weights = (scores - shift_for(row_max)).exp()
         row_sum = weights.sum(-1, keepdim=True)
         row_sum = row_sum.masked_fill(row_sum == 0, 1.0)
-        out = ungrouped(grouped(weights, kv_heads) @ value.to(dtype), heads) / row_sum
+        out = per_head_product(weights, value.to(dtype)) / row_sum
         return out.to(query.dtype), (row_max + row_sum.log())[..., 0], row_max[..., 0]
 
 

@@ -77,7 +77,8 @@ class MappedMod:
         problem = f"flex_attention: {self._role} indexes past a captured tensor"
         way_out = "Enlarge the tensor, clamp the index, or hide that position."
         if not _torch_private.has_values(fault):
-            _torch_private.assert_at_run_time(~fault.any(), f"{problem}. {way_out}")
+            if fault.device.type != "npu":  # where the check would be a host read
+                _torch_private.assert_at_run_time(~fault.any(), f"{problem}. {way_out}")
         elif _torch_private.inside_transform():
             # The host cannot read a mapped value, but a lookup can still fail on it.
             fault.new_zeros(1)[fault.any().long().reshape(1)]

@@ -102,11 +102,25 @@ def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
     return tensor.reshape(batches, kv_heads, heads // kv_heads * rows, depth)
 
 
-def ungrouped(tensor: Tensor, heads: int) -> Tensor:
-    batches, kv_heads, rows, depth = tensor.shape
-    return tensor.reshape(batches, heads, kv_heads * rows // heads, depth)
+def per_head_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    product = grouped(per_head, per_kv_head.shape[1]) @ per_kv_head
+    return product.reshape(*per_head.shape[:3], product.shape[3])
 
 
 def shift_for(row_max: Tensor) -> Tensor:
     # A row that sees nothing has max -inf, and -inf minus -inf is NaN. With 0 its weights are 0.
     return row_max.masked_fill(row_max == -torch.inf, 0.0)
+
+
+def row_terms(
+    grad_out: Tensor, grad_lse: Tensor, out: Tensor, row_max: Tensor, row_sum: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `shift`, `inverse_sum` and `delta` of each row, for backward.
+
+    A weight is exp(score - shift) * inverse_sum, and its score's gradient is
+    weight * (grad_out . value - delta).
+    """
+    is_empty = row_sum == 0
+    delta = (grad_out.to(row_sum.dtype) * out.to(row_sum.dtype)).sum(-1) - grad_lse
+    inverse_sum = row_sum.reciprocal().masked_fill(is_empty, 0.0)
+    return shift_for(row_max), inverse_sum, delta.masked_fill(is_empty, 0.0)

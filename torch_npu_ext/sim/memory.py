@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch_npu_ext.sim import cann
 
 _CPU = torch.device("cpu")
-_Key, _KeySet = torch._C.DispatchKey, torch._C.DispatchKeySet
+_Key: Any = torch._C.DispatchKey
+_KeySet = torch._C.DispatchKeySet
 _NOT_ARITHMETIC = (
     _KeySet(_Key.AutocastCPU)
     | _KeySet(_Key.AutocastPrivateUse1)
@@ -28,7 +30,7 @@ def host_arithmetic() -> Iterator[None]:
         yield
 
 
-def host_storage(address: int, size: int) -> torch.UntypedStorage:
+def host_storage(address: int, size: int) -> Any:
     """It does not keep the memory alive."""
     return torch._C._construct_storage_from_data_pointer(address, _CPU, size)
 

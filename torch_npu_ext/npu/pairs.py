@@ -1,0 +1,140 @@
+"""Evaluates the mods and the block lists over some queries and keys."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_npu_ext.meta.block_lists import BlockLists
+from torch_npu_ext.mods.graph import Captures, Node, Program
+from torch_npu_ext.mods.lowering import LoweredMod, lower
+from torch_npu_ext.mods.operations import DTYPES, INDICES
+from torch_npu_ext.mods.torch_renderer import TorchRenderer
+from torch_npu_ext.npu.target import Array, Size, Target
+from torch_npu_ext.portable.kernels import evaluate_checked
+
+
+class Span(NamedTuple):
+    start: Size
+    length: Size
+
+
+class Strip(NamedTuple):
+    """Some queries of all batch entries and heads, and the runs of keys that they may see."""
+
+    queries: Span
+    keys: tuple[Span, ...]
+
+    def pairs(self) -> Size:
+        return self.queries.length * sum(span.length for span in self.keys)
+
+
+class Renderer(TorchRenderer):
+    def __init__(self, captures: Captures, device: torch.device, target: Target) -> None:
+        super().__init__(captures, device)
+        self._target = target
+
+    def _compute(self, node: Node, args: list[Array]) -> Array:
+        target, dtype = self._target, DTYPES[node.dtype]
+        if node.op == "load":
+            return target.cast(target.lookup(self.captures.tensors[node.attr], args), dtype)
+        if node.op == "cast":
+            return target.cast(args[0], dtype)
+        if args:
+            return target.apply(node.op, *args)
+        if node not in self._numbers:
+            self._numbers[node] = target.scalar(self._number(node), dtype)
+        return self._numbers[node]
+
+
+class Pairs:
+    """With `checked`, a lookup out of range raises, by a host read. Otherwise it is clamped."""
+
+    def __init__(
+        self,
+        target: Target,
+        device: torch.device,
+        program: Program,
+        captures: Captures,
+        extents: Sequence[Size],
+        checked: bool,
+    ) -> None:
+        self.target, self.captures, self.extents, self.checked = target, captures, extents, checked
+        self.renderer = Renderer(captures, device, target)
+        self.score_mod, self.mask_mod = lower(program, clamps=not checked)
+        self.lists: BlockLists | None = None  # set unless the mask mod is proved to imply them
+
+    def indices(self, strip: Strip) -> dict[str, Array]:
+        """The mods' arguments, shaped to broadcast to [batches, heads, queries, keys]."""
+        spans = (
+            [Span(0, self.extents[0])],
+            [Span(0, self.extents[1])],
+            [strip.queries],
+            strip.keys,
+        )
+        indices = {}
+        for dim, (name, runs) in enumerate(zip(INDICES, spans, strict=True)):
+            index = self.target.cat([self.target.arange(*span) for span in runs], 0)
+            indices[name] = index.reshape(*[1] * dim, index.shape[0], *[1] * (3 - dim))
+        return indices
+
+    def evaluate(self, mod: LoweredMod, inputs: Mapping[str, Array], counts: Array | None) -> Array:
+        """The mod's value, with four dimensions. Faults matter only where `counts`."""
+        if self.checked and self._may_fault(mod):
+            result = evaluate_checked(self.renderer, mod, inputs, counts)
+        else:
+            (result,) = self.renderer.evaluate(mod.nodes, [mod.result], inputs)
+        return result if result.shape else result.reshape(1, 1, 1, 1)
+
+    def _may_fault(self, mod: LoweredMod) -> bool:
+        """The usual lookup, by a plain index into a long enough tensor, needs no host read."""
+        extents = dict(zip(INDICES, self.extents, strict=True))
+        return any(
+            check.tensor is None
+            or extents.get(mod.nodes[check.operand].op, math.inf)
+            > self.captures.tensors[check.tensor].shape[check.dim]
+            for check in mod.checks
+        )
+
+    def visible(self, indices: Mapping[str, Array]) -> Array | None:
+        """None if every pair is."""
+        if self.lists is None:
+            return self.evaluate(self.mask_mod, indices, None) if self.mask_mod else None
+        rows = indices["q_idx"].flatten() // self.lists.grid.q_block
+        columns = indices["kv_idx"].flatten() // self.lists.grid.kv_block
+        partial, *full = (
+            blocks.index_select(2, rows).index_select(3, columns) for blocks in self._listed
+        )
+        if self.mask_mod:
+            # A block that is in both lists is full.
+            partial = partial & ~full[0] if full and self.checked else partial
+            partial = partial & self.evaluate(self.mask_mod, indices, partial)
+        return partial | full[0] if full else partial
+
+    @functools.cached_property
+    def _listed(self) -> list[Array]:
+        assert self.lists is not None
+        return [self._blocks(*pair, self.lists.grid.columns) for pair in self.lists.pairs()]
+
+    def _blocks(self, counts: Array, indices: Array, columns: Size) -> Array:
+        """Which blocks a list names: `[B or 1, H or 1, rows, columns]`."""
+        rows, width = math.prod(counts.shape), indices.shape[-1]
+        is_listed = self.target.arange(0, width) < counts.to(torch.int64).reshape(rows, 1)
+        named = indices.to(torch.int64).reshape(rows, width).clamp_min(0).clamp_max(columns - 1)
+        places = self.target.arange(0, rows).reshape(rows, 1) * columns + named
+        times = self.target.segment_sum(
+            is_listed.to(torch.float32).flatten(), places.flatten(), rows * columns
+        )
+        return (times > 0).reshape(*(1, 1, *counts.shape)[-3:], columns)
+
+    def keys_of(self, array: Array, strip: Strip) -> Array:
+        return self.target.cat([array.narrow(2, *span) for span in strip.keys], 2)
+
+    def add_to_keys(self, total: Array, strip: Strip, part: Array) -> Array:
+        done = 0
+        for start, length in strip.keys:
+            total = self.target.add_to_rows(total, start, part.narrow(2, done, length))
+            done = done + length
+        return total
