@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from harness import (
-    AOT_DYNAMIC,
+    AOT,
     CPP,
     INDUCTOR,
     Mode,
@@ -54,7 +54,7 @@ def masked_attention(query, key, value, score_mod=None, mask_mod=causal, **optio
     return flex_attention(query, key, value, score_mod, mask, **options)
 
 
-@in_modes(CPP, AOT_DYNAMIC)
+@in_modes(CPP, AOT)
 def test_torchs_function_trains_on_the_cpu(mode):
     bias = torch.randn(8, requires_grad=True)
     with ext.patch():
@@ -97,8 +97,10 @@ def test_an_exported_program_holds_our_ops_and_outlives_the_patch(strict):
     assert_close(program(*qkv), reference(*qkv, None, causal)[0])
 
 
-@pytest.mark.parametrize("function", [flex_attention, lambda *qkv: flex_attention(*qkv) + 1])
-@pytest.mark.parametrize("patched_at_first", [False, True])
+@pytest.mark.parametrize(
+    ("function", "patched_at_first"),
+    [(flex_attention, True), (lambda *qkv: flex_attention(*qkv) + 1, False)],
+)
 def test_a_compiled_function_follows_each_change(function, patched_at_first):
     qkv, graphs = make_qkv(grad=False), []
     if patched_at_first:

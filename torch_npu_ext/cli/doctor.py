@@ -1,5 +1,6 @@
 """npu-ext doctor"""
 
+import importlib.util
 import platform
 import shlex
 import tempfile
@@ -11,6 +12,7 @@ import torch
 
 from torch_npu_ext._torch_import import torch_npu_lacks_cann
 from torch_npu_ext.cpu.launch import thread_pool_name
+from torch_npu_ext.integrations import alias, redirect, torch_flex_on_npu
 from torch_npu_ext.jit.cache import cache_folder, folder_problem
 from torch_npu_ext.jit.toolchain import (
     BuildFailed,
@@ -18,6 +20,7 @@ from torch_npu_ext.jit.toolchain import (
     host_instruction_set,
     host_toolchain,
 )
+from torch_npu_ext.sim import start
 
 
 def _version(distribution: str) -> str:
@@ -27,9 +30,43 @@ def _version(distribution: str) -> str:
         return "not installed"
 
 
+def _npu() -> str:
+    """Imports torch_npu if it can load, so that the patches which wait for it are reported."""
+    if start.is_enabled():
+        return "simulated: it computes on the CPU"
+    if importlib.util.find_spec("torch_npu") is None:
+        return "absent: torch_npu is not installed"
+    if torch_npu_lacks_cann():
+        return "absent: CANN is not installed"
+    try:
+        npu = importlib.import_module("torch_npu").npu
+    except ImportError as error:
+        return f"absent: torch_npu fails to load: {error}"
+    if not npu.is_available():
+        return "absent: CANN finds no device"
+    return f"hardware: {npu.device_count()} x {npu.get_device_name(0)}"
+
+
+def _simulator(can_build: bool) -> str:
+    if start.is_enabled():
+        return "running"
+    if (reason := start.obstacle()) is not None:
+        return f"cannot start: {reason}"
+    return "can start: npu-ext sim script.py" if can_build else "cannot start: it needs a compiler."
+
+
+def _patches() -> str:
+    states = {
+        **alias.states(),
+        **torch_flex_on_npu.states(),
+        "the redirect of torch's flex_attention": redirect.state(),
+    }
+    return ("\n" + " " * 17).join(f"{name}: {state}" for name, state in states.items())
+
+
 @click.command()
 def doctor() -> None:
-    """Show versions, the compiler, the kernel cache and the available routes."""
+    """Show versions, the compiler, the kernel cache, the NPU, the patches and the routes."""
     try:
         toolchain = host_toolchain()
         compiler = f"{shlex.join(toolchain.command)} ({toolchain.version})"
@@ -44,6 +81,9 @@ def doctor() -> None:
     except CompilerMissing as missing:
         compiler = f"none: {missing}. Install g++ or clang++, or point CXX at one."
         routes = "portable (any device)"
+    npu = _npu()
+    if not npu.startswith("absent"):
+        routes = f"fused (NPU), {routes}"
     folder = cache_folder()
     problem = folder_problem(folder)
     state = f"unusable: {problem}" if problem else f"{len(list(folder.glob('*.so')))} kernels"
@@ -57,6 +97,9 @@ def doctor() -> None:
         "instruction set": host_instruction_set(),
         "threads": f"{torch.get_num_threads()}, from {thread_pool_name()}",
         "cache folder": f"{folder} ({state})",
+        "npu": npu,
+        "simulator": _simulator(can_build="cpp" in routes),
+        "patches": _patches(),
         "routes": routes,
     }
     for name, fact in facts.items():

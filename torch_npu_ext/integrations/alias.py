@@ -9,12 +9,25 @@ from typing import Any
 
 import wrapt
 
+from torch_npu_ext import afd
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
 
-ALIAS = "torch_npu._ext"
-ALIASED: list[Any] = [create_block_mask, explain, flex_attention]
+_ALIASED: list[Any] = [create_block_mask, explain, flex_attention]
+# What the vendor's own module holds in the releases that have it all.
+_VENDOR_AFD = [
+    *("ScheduleContextHolder", "create_schedule_context_holder"),
+    *("attention_worker_scheduler", "attention_worker_scheduler_"),
+    *("ffn_worker_scheduler", "ffn_worker_scheduler_"),
+]
+_OFFERS: dict[str, dict[str, Any]] = {
+    "torch_npu._ext": {
+        **{function.__name__: function for function in _ALIASED},
+        **{name: getattr(afd, name) for name in afd.__all__},
+    },
+    "torch_npu._afd": {name: getattr(afd, name) for name in _VENDOR_AFD},
+}
 
 
 def install_with_torch_npu() -> None:
@@ -22,15 +35,23 @@ def install_with_torch_npu() -> None:
 
 
 def install(torch_npu: ModuleType) -> None:
-    _add_missing(_submodule(torch_npu, ALIAS), {value.__name__: value for value in ALIASED})
+    """Adds only the names that the installed release lacks."""
+    for name, values in _OFFERS.items():
+        _add_missing(_submodule(torch_npu, name), values)
 
 
-def state() -> str:
-    if ALIAS not in sys.modules:
+def states() -> dict[str, str]:
+    return {f"our names in {name}": _state(name) for name in _OFFERS}
+
+
+def _state(module_name: str) -> str:
+    if module_name not in sys.modules:
         return "waits for torch_npu"
-    offered = vars(sys.modules[ALIAS])
-    taken = [value.__name__ for value in ALIASED if offered.get(value.__name__) is not value]
-    return f"installed, but for {', '.join(taken)}" if taken else "installed"
+    present, offered = vars(sys.modules[module_name]), _OFFERS[module_name]
+    ours = [name for name, value in offered.items() if present.get(name) is value]
+    if len(ours) == len(offered):
+        return "installed"
+    return f"installed: {', '.join(ours)}" if ours else "not needed, already provided"
 
 
 def _submodule(torch_npu: ModuleType, name: str) -> ModuleType:
@@ -40,7 +61,7 @@ def _submodule(torch_npu: ModuleType, name: str) -> ModuleType:
     # An import statement looks in sys.modules again after it has imported the parent, so even
     # `import torch_npu._ext` may be what first imports torch_npu.
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
-    vars(module).update(__doc__="The public names of torch_npu_ext.", __all__=[])
+    vars(module).update(__doc__="Added by torch_npu_ext.", __all__=[])
     sys.modules[name] = module
     setattr(torch_npu, name.rpartition(".")[2], module)
     return module

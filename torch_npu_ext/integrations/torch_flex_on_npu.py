@@ -18,7 +18,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch_npu_ext import _torch_private
 from torch_npu_ext.ops.library import autocast_input
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 class _AutocastKernel:

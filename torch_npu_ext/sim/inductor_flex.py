@@ -1,7 +1,6 @@
 """Turns torch's two flex_attention ops into ATen ops, where Inductor would use Triton templates."""
 
-import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -10,7 +9,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_fo
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
-_SCORE_CAPTURES = 12  # their place among the arguments of the backward op
+_JOINT_GRAPH, _SCORE_CAPTURES = 8, 12  # their places among the arguments of the backward op
 
 
 class _Mod(fx.Interpreter):
@@ -28,13 +27,15 @@ class _Mod(fx.Interpreter):
 
 def _dense_backward(*args: Any) -> Any:
     """The reference gives a gradient only to captures that require one, which here none does."""
-    joint_graph, captures = args[8], args[_SCORE_CAPTURES]
-    gradients = joint_graph.graph.output_node().args[0][5:]
+    captures = args[_SCORE_CAPTURES]
+    # The joint graph returns the gradients of the score and of four indices, then of the captures.
+    gradients = args[_JOINT_GRAPH].graph.output_node().args[0][5:]
     learned = tuple(
         capture if gradient is None else capture.detach().requires_grad_()
         for capture, gradient in zip(captures, gradients, strict=True)
     )
-    return sdpa_dense_backward(*args[:_SCORE_CAPTURES], learned, *args[_SCORE_CAPTURES + 1 :])
+    args = (*args[:_SCORE_CAPTURES], learned, *args[_SCORE_CAPTURES + 1 :])
+    return sdpa_dense_backward(*args)
 
 
 _REFERENCES = {
@@ -95,7 +96,7 @@ def _replace(node: fx.Node, result: Any) -> None:
     """`result` is a node, or nested tuples of nodes that the users of `node` take apart."""
     if isinstance(result, (tuple, list)):
         for user in list(node.users):
-            _replace(user, operator.getitem(result, user.args[1]))  # type: ignore[call-overload]
+            _replace(user, result[cast(int, user.args[1])])
     else:
         node.replace_all_uses_with(result)
     node.graph.erase_node(node)

@@ -1,0 +1,50 @@
+"""What `npu-ext doctor` says about the device and the patches."""
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import torch_npu_ext as ext
+from torch_npu_ext.cli import doctor
+from torch_npu_ext.sim import start
+
+pytestmark = pytest.mark.simulator
+
+
+def report():
+    return " ".join(CliRunner().invoke(doctor.doctor, catch_exceptions=False).stdout.split())
+
+
+def test_it_names_the_simulator_and_lists_each_patch():
+    with ext.patch():
+        text = report()
+    for fact in (
+        "npu simulated",
+        "simulator running",
+        "torch_npu._ext: installed",
+        "autocast of torch's flex_attention: not needed",
+        "autocast of torch's flex_attention_backward: not needed",
+        "device check of torch's flex_attention: not needed",
+        "redirect of torch's flex_attention: installed",
+        "routes fused",
+    ):
+        assert fact in text
+
+
+@pytest.mark.parametrize(
+    ("has_cann", "has_device", "obstacle", "expected"),
+    [
+        (False, False, None, "npu absent: CANN is not installed simulator can start"),
+        (True, False, "why", "npu absent: CANN finds no device simulator cannot start: why"),
+        (True, True, "why", "npu hardware: 1 x Ascend910B3"),
+    ],
+)
+def test_it_tells_other_machines_apart(monkeypatch, has_cann, has_device, obstacle, expected):
+    monkeypatch.setattr(start, "is_enabled", lambda: False)
+    monkeypatch.setattr(start, "obstacle", lambda: obstacle)
+    monkeypatch.setattr(doctor, "torch_npu_lacks_cann", lambda: not has_cann)
+    monkeypatch.setattr(torch.npu, "is_available", lambda: has_device)
+    monkeypatch.setattr(torch.npu, "device_count", lambda: 1)
+    text = report()
+    assert expected in text
+    assert ("fused" in text) == has_device
