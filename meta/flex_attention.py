@@ -189,7 +189,8 @@ def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
     """Keeps a [batch, length, heads, head_dim] layout, so that merging heads needs no copy."""
     batches, heads, length, own_depth = tensor.shape
     depth = own_depth if depth is None else depth
-    if tensor.stride(1) < tensor.stride(2):
+    # torchair gives wrong values for a view of a result that is not contiguous.
+    if tensor.stride(1) < tensor.stride(2) and tensor.device.type != "npu":
         strides = (length * heads * depth, depth, heads * depth, 1)
         return tensor.new_empty_strided((batches, heads, length, depth), strides)
     return tensor.new_empty((batches, heads, length, depth))

@@ -52,16 +52,8 @@ def run_backward(job: Job, requested: str, upstream: Upstream, wanted: Sequence[
     return dense.backward(job, upstream, tuple(wanted))
 
 
-def _laid_out(result: Tensor, like: Tensor, depth: int | None = None) -> Tensor:
-    """`result` with the strides that the fake kernel promises."""
-    if like.stride(1) >= like.stride(2):
-        return result.contiguous()
-    return meta.empty_like_heads(like, depth).copy_(result)
-
-
 def forward(call: AttentionCall, args: Arguments) -> tuple[Tensor, ...]:
-    out, *statistics = run_forward(_eager_job(call, args), args.route)
-    return _laid_out(out, call.query, out.shape[3]), *(rows.contiguous() for rows in statistics)
+    return tuple(result.contiguous() for result in run_forward(_eager_job(call, args), args.route))
 
 
 def backward(
@@ -69,7 +61,7 @@ def backward(
 ) -> meta.Gradients:
     job = _eager_job(call, args, wanted)
     *gradients, grad_tensors = run_backward(job, args.route, Upstream(*upstream), wanted)
-    query, key, value = map(_laid_out, gradients, call[:3])
+    query, key, value = map(Tensor.contiguous, gradients)
     return query, key, value, grad_tensors
 
 

@@ -6,12 +6,14 @@ import pytest
 import torch
 from harness import (
     CPP,
+    PORTABLE,
     assert_close,
     assert_same_gradients,
     causal,
     check,
     every_route,
     every_route_and_ge,
+    in_modes,
     make_qkv,
 )
 from hypothesis import given, settings
@@ -108,7 +110,7 @@ def test_lists_may_be_int64_and_lack_leading_dimensions(mode, shape):
     check(mode.attention(), make_qkv(), block_mask=mask, visible=half[:, None] != half)
 
 
-@every_route
+@in_modes(CPP, PORTABLE)
 def test_the_output_keeps_a_layout_with_heads_innermost(mode):
     query = torch.randn(2, 8, 3, 16).transpose(1, 2)
     assert mode.attention()(query, query, query).transpose(1, 2).is_contiguous()

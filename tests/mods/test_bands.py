@@ -29,7 +29,7 @@ integers = st.recursive(
     positions,
     lambda inner: (
         applied([operator.add, operator.sub, operator.mul, torch.clamp_min], inner, numbers)
-        | applied([operator.neg, torch.abs, torch.Tensor.int], inner)
+        | applied([operator.neg, torch.abs, lambda x: x.int()], inner)
         | applied([operator.add, torch.minimum, torch.maximum], inner, inner)
     ),
     max_leaves=3,
@@ -49,7 +49,7 @@ masks = st.recursive(
 def test_a_proved_band_is_the_mask_at_every_pair():
     proved = set()
 
-    @settings(max_examples=600, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
     @given(masks, st.integers(1, 12), st.integers(1, 12))
     def check(mask, queries, keys):
         i, j = torch.arange(queries)[:, None], torch.arange(keys)

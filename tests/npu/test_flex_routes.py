@@ -1,5 +1,6 @@
 """Which route and which vendor mode a call takes, and that each of the vendor's quirks is met."""
 
+import functools
 import math
 
 import pytest
@@ -282,6 +283,17 @@ def test_autocast_nests_and_spares_float64(mode):
     for out, dtype in zip(attend(x, x.double()), dtypes, strict=True):
         assert out.dtype == dtype
         assert_close(out, reference(*[x.to(dtype)] * 3)[0])
+
+
+def test_heads_can_be_split_and_merged_around_the_call_under_torchair():
+    def layer(attend, x):
+        heads = x.view(2, 5, 3, 16).transpose(1, 2)
+        return attend(heads, heads, heads)[0].transpose(1, 2).reshape(2, 5, 48)
+
+    x = torch.randn(2, 5, 48, requires_grad=True)
+    out = GE.compile(lambda x: layer(functools.partial(ext.flex_attention, return_lse=True), x))(x)
+    assert_close(out, layer(reference, x))
+    assert_same_gradients([out], [layer(reference, x)], [x])
 
 
 def test_opcheck_and_export_on_the_device(npu):
