@@ -68,7 +68,11 @@ def _functionalize(
     node = _node_of(api.unwrap_tensors(tensor))
     # Anything but an input may share memory with a value that must not change: a compiler can
     # remove the clone that it came from.
-    if mode.export or node is None or not (node.op == "placeholder" or _IS_LIVE in node.meta):
+    if (
+        torch.compiler.is_exporting()
+        or node is None
+        or not (node.op == "placeholder" or _IS_LIVE in node.meta)
+    ):
         result = api.unwrap_tensors(effects.trace_in_order(mode, functional, types, args, kwargs))
     else:
         snapshot = api.wrap_tensors(_move_readers_to_snapshot(api.unwrap_tensors(tensor), node))

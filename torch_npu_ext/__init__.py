@@ -1,4 +1,4 @@
-"""flex_attention as one PyTorch custom op. `afd` and the names in `__all__` are the public API."""
+"""flex_attention as one PyTorch custom op. The names in `__all__` are the public API."""
 
 from torch_npu_ext import _torch_import  # noqa: F401  (must come before anything imports torch)
 from torch_npu_ext import afd as afd
@@ -11,6 +11,7 @@ from torch_npu_ext.integrations.redirect import patch, unpatch
 from torch_npu_ext.integrations.transformers import register_transformers
 
 __all__ = [
+    "afd",
     "create_block_mask",
     "explain",
     "flex_attention",

@@ -4,11 +4,13 @@ import dataclasses
 
 from torch import Tensor
 
+from torch_npu_ext._torch_private import never_compiled
 from torch_npu_ext.cpu.afd_registry import context_bytes, is_stopped_by_its_holder
 from torch_npu_ext.meta.schedule_context import ContextFields, decode
 from torch_npu_ext.meta.schedulers import check_context_tensor
 
 
+@never_compiled
 def read_context(context: Tensor) -> ContextFields:
     """The context's present values, frozen, under the names of the info string; also `.stopped`.
 

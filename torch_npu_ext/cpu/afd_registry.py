@@ -73,7 +73,7 @@ class Registration:
 
     def stop(self) -> None:
         self._memory.stop_request = 1
-        self.context[RUN_FLAG.span].detach().zero_()
+        self.context[RUN_FLAG.span].zero_()
 
     @property
     def is_stopped(self) -> bool:
@@ -115,9 +115,11 @@ def context_bytes(op: str, context: Tensor) -> bytes:
 def find_registration(op: str, side: Side, context: Tensor, content: bytes) -> Registration:
     """Holders on one window can have equal contexts. A copy then belongs to the newest."""
     fixed, found = side.read_fixed(content), None
-    for registration in _living():
-        is_match = registration.fixed == fixed and registration.side is side
-        if is_match and (found is None or registration.context.data_ptr() == context.data_ptr()):
+    for reference in _registered:
+        registration = reference()
+        if registration is None or registration.fixed != fixed:
+            continue
+        if found is None or registration.context.data_ptr() == context.data_ptr():
             found = registration
     if found is None:
         _refuse_unregistered(op, side, content)

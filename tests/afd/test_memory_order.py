@@ -1,0 +1,45 @@
+"""The schedulers' C++ on its own. An x86 host hides a missing barrier, even under QEMU."""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness import require_programs, run
+
+from torch_npu_ext.cpu.afd_library import render_source
+from torch_npu_ext.jit.toolchain import Toolchain
+
+
+def build(folder, compiler, instruction_set, source):
+    require_programs(compiler[0])
+    program = folder / "exchange"
+    driver = Path(__file__).with_name("exchange.cpp").read_text()
+    program.with_suffix(".cpp").write_text(source + driver)
+    flags = Toolchain(compiler, "", instruction_set).flags
+    run(*compiler, *flags, program.with_suffix(".cpp"), "-o", program)
+    return program
+
+
+@pytest.mark.parametrize("weakened", [None, "__ATOMIC_ACQUIRE", "__ATOMIC_RELEASE"])
+def test_thread_sanitizer_finds_a_race_only_if_an_ordering_is_weakened(weakened, tmp_path):
+    require_programs("setarch")
+    source = render_source().replace(weakened, "__ATOMIC_RELAXED") if weakened else render_source()
+    program = build(tmp_path, ("g++", "-fsanitize=thread"), "baseline", source)
+    # The sanitizer cannot start under the address randomisation of recent kernels.
+    options = {"status": 66 if weakened else 0, "TSAN_OPTIONS": "halt_on_error=1 symbolize=0"}
+    done = run("setarch", "-R", program, **options)
+    assert "data race" in done.stderr if weakened else done.stdout == "right\n"
+
+
+def test_aarch64_has_its_barriers_and_exchanges_between_processes(tmp_path):
+    require_programs("qemu-aarch64", "aarch64-linux-gnu-objdump")
+    program = build(tmp_path, ("aarch64-linux-gnu-g++", "-static"), "neon", render_source())
+    assert run("qemu-aarch64", program, "processes").stdout == "right\n"
+    for kernel in ("schedule_attention", "schedule_ffn"):
+        code = run("aarch64-linux-gnu-objdump", f"--disassemble={kernel}", program).stdout
+        assert set(re.findall(r"\b(?:ldar|stlr)\b", code)) == {"ldar", "stlr"}
+
+
+def test_clang_builds_it_too(tmp_path):
+    program = build(tmp_path, ("clang++",), "baseline", render_source())
+    assert run(program, "processes").stdout == "right\n"
