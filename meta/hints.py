@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _FLAGS = ("in_graph", "learned", "ignores_row_max", "no_lse_grad")
 _MARK = "mark="
+ALL_PARTIAL = "partial"  # the mark of lists that leave every pair to the mask mod
 
 
 class Hints(NamedTuple):
@@ -14,7 +15,7 @@ class Hints(NamedTuple):
     learned: bool = False  # a captured tensor needs a gradient
     ignores_row_max: bool = False  # row_max and row_sum need only add up to lse
     no_lse_grad: bool = False  # grad_lse is all zeros
-    mark: str = ""  # the band from which the block lists were made
+    mark: str = ""  # the band from which the block lists were made, or ALL_PARTIAL
 
     def __str__(self) -> str:
         words = [flag for flag in _FLAGS if getattr(self, flag)]

@@ -96,11 +96,23 @@ MODS = {
 EAGER = Mode()
 
 
-@in_modes(EAGER, AOT, AOT_DYNAMIC, NPU)
+@in_modes(EAGER, AOT, NPU)
 @pytest.mark.parametrize("name", MODS)
 def test_forward_and_backward(mode, name):
     qkv = make_qkv(LENGTH, heads=4, kv_heads=2)
     check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)
+
+
+def test_dynamic_shapes():
+    """All kinds of mod at once, because tracing strips with symbolic sizes takes half a minute."""
+
+    def score_mod(s, b, h, i, j):
+        for name in ("dot", "index_select", "custom_op", "own_backward"):
+            s = MODS[name][0](s, b, h, i, j)
+        return s
+
+    qkv, learned = make_qkv(LENGTH, heads=4, kv_heads=2), [q_latent, k_latent]
+    check(AOT_DYNAMIC.attention(), qkv, score_mod, selected_tiles, learned=learned, enable_gqa=True)
 
 
 @in_modes(EAGER, INDUCTOR, NPU, NPU_INDUCTOR)

@@ -9,6 +9,7 @@ from harness import (
     GE_DYNAMIC,
     NPU,
     NPU_INDUCTOR,
+    Mode,
     assert_close,
     causal,
     every_npu_mode,
@@ -78,6 +79,25 @@ def test_bands_take_one_launch_each_way_and_no_matrix(mode, npu, mask_mod, given
             assert counted.peak_bytes < length * length / 3  # GE builds the 4 MiB pattern
         if mode != NPU or given_as != "in_graph":
             assert counted.host_reads == 0
+
+
+def test_a_window_keeps_its_sparse_mode_once_the_length_turns_dynamic(npu):
+    attend = Mode(backend="torchair", dynamic=None).compile_in_place(ext.flex_attention)
+    for lengths in [(300, 300), (400, 400), (500, 500), (300, 400)]:
+        qkv = make_qkv(*lengths, heads=1, dtype=BFLOAT, grad=False)
+        with sim.counters() as counted:
+            out = attend(*moved(qkv, npu), mask_mod=window)
+        assert_close(out.cpu(), reference(*qkv, None, window)[0])
+        assert counted.score_pairs <= 256 * lengths[0] or lengths[0] != lengths[1]
+
+
+def test_a_mask_made_under_inference_mode_is_read_once(npu):
+    with torch.inference_mode():
+        mask, qkv = ext.create_block_mask(causal, None, None, 8, 8, npu), thin_qkv(8, npu)
+        ext.flex_attention(*qkv, block_mask=mask)
+        with sim.counters() as counted:
+            ext.flex_attention(*qkv, block_mask=mask)
+    assert counted.host_reads == 0
 
 
 def test_eager_proves_a_mask_from_torch_with_one_read_of_its_lists(npu):
@@ -205,6 +225,10 @@ def test_a_left_padded_batch_decodes_from_a_static_cache_in_one_graph(npu):
 
     compiled = torch.compile(step, backend=torchair.get_npu_backend(), fullgraph=True)
     with torch.no_grad():
+        whole = torch.compile(model, backend=torchair.get_npu_backend(), fullgraph=True)
+        with sim.counters() as unpadded:
+            assert_close(whole(ids[1:]).logits.cpu(), expected[1:])
+        assert unpadded.score_pairs == 2 * 4 * (70 * 71 // 2)  # layers, heads and the causal half
         step(ids[:, :prompt], positions[:, :prompt])
         columns = [(ids[:, [n]], positions[:, [n]]) for n in range(prompt, prompt + steps)]
         with sim.counters() as counted:
@@ -222,22 +246,28 @@ def test_cache_compile_loads_in_a_new_process(tmp_path):
 import sys
 from torch_npu_ext import sim
 sim.enable()
-import torch, torch_npu, torchair
+import pytest, torch, torch_npu, torchair
 from oracle import reference
 
 class Model(torch.nn.Module):
-    def forward(self, x, start):
-        return torch_npu._ext.flex_attention(x, x, x, mask_mod=lambda b, h, i, j: i + start >= j)
+    def forward(self, x, y):
+        return torch_npu._ext.flex_attention(x, y, y, mask_mod=window)
 
-x, start = torch.randn(1, 2, 8, 16).half(), int(sys.argv[1])
+def window(b, h, i, j):
+    return (i >= j) & (i - j < 4)
+
+x, y = torch.randn(2, 1, 2, int(sys.argv[1]), 16).half()
 served = torchair.inference.cache_compile(Model().forward, cache_dir="cache")
-out = served(x.npu(), torch.tensor(start).npu()).cpu().double()
-expected = reference(x, x, x, None, lambda b, h, i, j: i + start >= j)[0]
-torch.testing.assert_close(out, expected, atol=3e-3, rtol=3e-3)
+out = served(x.npu(), y.npu()).cpu().double()
+torch.testing.assert_close(out, reference(x, y, y, None, window)[0], atol=3e-3, rtol=3e-3)
+if sys.argv[1] == "12":
+    with pytest.raises(RuntimeError, match="Reshape"):
+        served(x[:, :, :10].contiguous().npu(), y.npu())
 print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 """
     )
     graphs = [
-        run(sys.executable, "served.py", start, cwd=tmp_path).stdout.split()[-1] for start in (1, 3)
+        run(sys.executable, "served.py", length, cwd=tmp_path).stdout.split()[-1]
+        for length in (20, 12)
     ]
     assert graphs == ["1", "0"]

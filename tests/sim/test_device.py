@@ -164,6 +164,22 @@ def test_an_op_that_the_vendor_lacks_takes_the_vendors_fallback_to_the_cpu(npu):
     assert_close(solution.cpu(), torch.linalg.lstsq(a, b).solution)
 
 
+def test_torch_func_differentiates_a_matmul_and_histc_counts_integers(npu):
+    gradient = torch.func.grad(lambda x: (x @ x).sum())(torch.ones(2, 2, device=npu))
+    assert gradient.tolist() == [[4, 4], [4, 4]]
+    assert torch.tensor([0, 2, 2], device=npu).int().histc(3, 0, 2).tolist() == [1, 0, 2]
+
+
+def test_ops_run_after_a_graph_break(npu):
+    import torchair
+
+    @torch.compile(backend=torchair.get_npu_backend())
+    def branch(x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+    assert branch(torch.ones(2, device=npu)).tolist() == [2, 2]
+
+
 def capture_a_graph():
     with torch.npu.graph(torch.npu.NPUGraph()):
         pass
@@ -177,6 +193,7 @@ def capture_a_graph():
         (capture_a_graph, "aclmdlRICapture"),
         (lambda: torch.ones(1, device="npu:1"), "one device, npu:0"),
         (lambda: torch_npu.npu_swiglu(torch.ones(2, 2).npu()), "npu::npu_swiglu"),
+        (lambda: torch.nn.GRU(4, 4).npu()(torch.ones(2, 1, 4).npu()), "_thnn_fused_gru_cell"),
         (lambda: torch.ones(2).npu().to_sparse(), "aten::_to_sparse"),
     ],
 )

@@ -63,14 +63,24 @@ def create_block_mask(
     partial = states == PARTIAL if separate_full_blocks else states != HIDDEN
     full = states == FULL if separate_full_blocks else None
     by_query = (*_as_lists(partial), *_as_lists(full))
+    if like.device.type == "npu" and not torch.compiler.is_compiling():
+        by_query = _with_versions(by_query)
     by_key = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
     fields: Any = ((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)
     mask = BlockMask(*fields)
     if code.dim() > 1:
-        set_mark(mask, code.shape[1:])
+        set_mark(mask, ",".join([str(number) for number in code.shape[1:]]))
     if compute_dq_write_order:
         _torch_private.set_dq_write_order(mask, dq_kv_order)
     return mask
+
+
+def _with_versions(lists: tuple[Tensor | None, ...]) -> Any:
+    """Eager reads a mask's lists only once if it can see changes, which inference tensors hide."""
+    if not torch.is_inference_mode_enabled():
+        return lists
+    with torch.inference_mode(False):
+        return tuple(None if tensor is None else tensor.clone() for tensor in lists)
 
 
 def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:

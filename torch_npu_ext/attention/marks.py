@@ -1,10 +1,8 @@
-"""Remembers from which band `create_block_mask` made a mask's lists. Dynamo traces this file.
+"""Remembers how we made a mask's lists, such as from which band. Dynamo traces this file.
 
 Block lists are binding, and a graph cannot read them. Only this mark lets it use the vendor's
 causal and band modes for a BlockMask.
 """
-
-from collections.abc import Sequence
 
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
@@ -18,8 +16,7 @@ def _layout(mask: BlockMask) -> tuple[int, ...]:
     return *mask.seq_lengths, *mask.BLOCK_SIZE
 
 
-def set_mark(mask: BlockMask, code: Sequence[int]) -> None:
-    mark = ",".join([str(number) for number in code])
+def set_mark(mask: BlockMask, mark: str) -> None:
     mask._npu_ext_mark = (mark, _lists(mask), _layout(mask))  # type: ignore[attr-defined]
 
 

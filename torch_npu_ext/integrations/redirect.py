@@ -16,6 +16,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 
 _OUR_DEVICES = ("cpu", "npu")
 
@@ -136,6 +137,7 @@ def patch() -> _Hold:
             wrapt.register_post_import_hook(
                 _include_vendor_masks, "torch_npu._inductor.kernel.flex_attention"
             )
+            supply_index_copy_converter()
         hold = _Hold()
         hold.__enter__()
     return hold

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.block_lists import MAX_LENGTH
+from torch_npu_ext.meta.hints import ALL_PARTIAL
 from torch_npu_ext.mods.tracer import Mod
 
 # transformers gives meaning to names that contain "flex_attention", "flash", "sdpa" or "/".
@@ -80,7 +82,7 @@ def _function_mask(
         return visible if is_token is None else visible & is_token[b, kv_idx]
 
     counts = torch.ones((batch_size, 1, 1), dtype=torch.int32, device=device)
-    return BlockMask.from_kv_blocks(
+    block_mask = BlockMask.from_kv_blocks(
         counts,
         counts.new_zeros((batch_size, 1, 1, 1)),
         BLOCK_SIZE=MAX_LENGTH - 1,  # at MAX_LENGTH the lengths would go unchecked
@@ -88,6 +90,9 @@ def _function_mask(
         seq_lengths=(q_length, kv_length),
         compute_q_blocks=False,
     )
+    if counts.device.type == "npu":
+        set_mark(block_mask, ALL_PARTIAL)
+    return block_mask
 
 
 def attention(

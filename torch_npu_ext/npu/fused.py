@@ -87,6 +87,10 @@ def _launch(job: Job, strip: Strip) -> Launch:
     key, value = (job.pairs.keys_of(array, strip) for array in job.call[1:3])
     scale = _scale(job)
     masking, bias = _mask_and_bias(job, strip)
+    if masking.sparse_mode and job.plan.offset is not None:
+        # A graph from cache_compile runs without its guards. At other lengths this reshape fails,
+        # where the sparse mode would silently shift the band.
+        query = query.reshape(*query.shape[:2], key.shape[2] - job.plan.offset, query.shape[3])
     if bias is not None:
         # The op takes its bias in the dtype of the queries, and adds it before it scales.
         query, key, value = (array.to(torch.float32) for array in (query, key, value))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_npu_ext.meta.flex_attention import AttentionCall, Results, compute_dtype
-from torch_npu_ext.meta.hints import Hints
+from torch_npu_ext.meta.hints import ALL_PARTIAL, Hints
 from torch_npu_ext.npu import strips
 from torch_npu_ext.npu.pairs import Pairs, Span, Strip
 from torch_npu_ext.npu.plan import LSE_COLUMNS, make_plan
@@ -43,6 +43,8 @@ class Job:
         hints: Hints,
         may_read_host: bool,
     ) -> None:
+        if hints.mark == ALL_PARTIAL:
+            known, call = known._replace(lists=None), call._replace(lists=None)
         self.target, self.call = target, call
         self.dtype = compute_dtype(call.query.dtype)
         self.lse_columns = 0 if hints.no_lse_grad else LSE_COLUMNS

@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     has_empty_rows: bool  # under `sparse`
     decodes: bool  # on the vendor's inference op
     per_head: bool  # whether the mask may differ between heads
+    offset: int | None  # keys - queries, if the graph is compiled for one value of it
 
     def describe(self) -> str:
         op = "npu_fused_infer_attention_score" if self.decodes else "npu_fusion_attention_v3"
@@ -99,7 +100,8 @@ def make_plan(call: AttentionCall, hints: Hints, pairs: Pairs, extra_depth: int 
         and (low is None or known_true(low <= keys - queries))
         for low, high, _ in bands or ()
     )
-    return Plan(obstacle, affine, bands, blocks, sparse, has_empty_rows, decodes, per_head)
+    offset = _fixed(keys - queries)
+    return Plan(obstacle, affine, bands, blocks, sparse, has_empty_rows, decodes, per_head, offset)
 
 
 def _obstacle(
@@ -174,16 +176,18 @@ def _read_loads(mask: LoweredMod, pairs: Pairs) -> list[tuple[tuple[int, int], .
 
 def _sparse_mode(bands: list[Band], batches: Any, queries: Any, keys: Any) -> Masking | None:
     """The vendor's mode for these bands. All but the first are aligned to the last key."""
-    offset = keys - queries
     low, high, prefix = bands[0]
-    if len(bands) > 1 or prefix is not None:
+    has_prefix = len(bands) > 1 or prefix is not None
+    if not has_prefix and low is None and high is None:
+        return Masking()
+    if not has_prefix and low is None and known_true(high == 0):
+        return Masking(sparse_mode=_TOP_LEFT)
+    # The two lengths of self-attention may be separate symbols. Comparing them adds a guard.
+    offset = 0 if queries == keys else keys - queries
+    if has_prefix:
         prefixes = [_prefix_length(band, offset, keys) for band in bands]
         is_allowed = known_true(offset >= 0) and None not in prefixes and batches <= 32
         return Masking(sparse_mode=_PREFIX, prefixes=prefixes) if is_allowed else None
-    if low is None and high is None:
-        return Masking()
-    if low is None and known_true(high == 0):
-        return Masking(sparse_mode=_TOP_LEFT)
     if low is None and known_true(high == offset):
         return Masking(sparse_mode=_BOTTOM_RIGHT, next_tokens=0)
     before = ANY_DISTANCE if low is None else _fixed(offset - low)

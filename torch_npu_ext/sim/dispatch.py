@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_npu_ext._torch_private import never_compiled
 from torch_npu_ext.sim import aten, plumbing, vendor
 from torch_npu_ext.sim.launch import Kernel
 
@@ -52,10 +53,12 @@ def _simulation_of(op: Any) -> Callable[..., Any] | None:
     return functools.partial(aten.run_cpu_kernel, op) if aten.has_cpu_kernel(op) else None
 
 
+@never_compiled
 def _refuse(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(f"The simulated Ascend does not simulate the operator {name}.")
 
 
+@never_compiled
 def _copy_and_resize(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """How torch_npu's fallback to the CPU hands back a result."""
     return target.resize_(source.shape).copy_(source)
@@ -75,6 +78,12 @@ def _computes_at_autograd_key(op: Any) -> bool:
     return "RegisterAutogradNPU" in torch._C._dispatch_dump(op.name())
 
 
+def _composite_kernel(op: Any) -> Callable[..., Any]:
+    if op.has_kernel_for_dispatch_key(_COMPOSITE):
+        return functools.partial(op._op_dk, _COMPOSITE)
+    return functools.partial(_refuse, op.name())
+
+
 def install() -> None:
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
     _libraries.extend(libraries.values())
@@ -89,4 +98,4 @@ def install() -> None:
             replace(op, "PrivateUse1", _kernel(op))
         for op in _vendor_ops("AutogradPrivateUse1"):
             if op.namespace == "aten" and _computes_at_autograd_key(op):
-                replace(op, "AutogradPrivateUse1", functools.partial(op._op_dk, _COMPOSITE))
+                replace(op, "AutogradPrivateUse1", _composite_kernel(op))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_ext._torch_private import never_compiled
 from torch_npu_ext.sim import counting
 from torch_npu_ext.sim.memory import host_arithmetic, host_storage, on_host, to_device
 
@@ -26,6 +27,7 @@ class Kernel:
         self.op, self.function = op, function
         self.host_arguments, self.host_results = host_arguments, host_results
 
+    @never_compiled  # Dynamo watches every Python frame that runs after a graph break
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         schema = self.op._schema
         with host_arithmetic():

@@ -1,5 +1,6 @@
-"""Ops with no CPU kernel that torch_npu's own casts and autograd formulas call."""
+"""Ops that no CPU kernel can play, mostly from torch_npu's casts and autograd formulas."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +12,14 @@ _aten = torch.ops.aten
 
 def _pull_back(grad: Tensor, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
     """The gradient that torch's CPU formula gives, laid out as torch_npu's metas say."""
+    # These shadow the hooks of a checkpoint. torch.func allows no hooks, so it has none to shadow.
+    unhooked: Any = contextlib.nullcontext()
+    if torch._C._autograd._saved_tensors_hooks_is_enabled():
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with (
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
         torch.enable_grad(),
-        # These shadow the hooks of a checkpoint, which must not see our saved tensors.
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        unhooked,
     ):
         leaf = point.detach().requires_grad_()
         return torch.autograd.grad(function(leaf), leaf, grad)[0].contiguous()
@@ -56,7 +60,13 @@ def _cast(dtype: torch.dtype, **tensor: Tensor) -> Tensor:
     return source.to(dtype, copy=True)
 
 
+def _histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
+    """The device also counts integers, which mixture-of-experts models rely on."""
+    return torch.histc(self if self.is_floating_point() else self.double(), bins, min, max).to(self)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
+    "aten::histc": _histc,
     "aten::matmul_backward": _matmul_backward,
     "npu::_npu_dtype_cast": _cast,
     "npu::_npu_dtype_cast_backward": _cast,
