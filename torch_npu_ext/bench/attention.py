@@ -46,7 +46,8 @@ class Problem:
 
     def __init__(self, name: str, setup: Setup, backward: bool = False) -> None:
         self.name, self.setup = name, setup
-        self.variant = VARIANTS[name](setup.heads, setup.length)
+        self.variant = VARIANTS[name](setup.heads, setup.length, "cpu")
+        self.phase = "forward_backward" if backward else "forward"
         generator = torch.Generator().manual_seed(0)
         *self.inputs, grad_out = (
             torch.randn(setup[:4], generator=generator).to(getattr(torch, setup.dtype))
@@ -57,6 +58,7 @@ class Problem:
             tensor.requires_grad_(backward)
         mask_mod, length = self.variant.mask_mod, setup.length
         mask = create_block_mask(mask_mod, None, None, length, length, "cpu") if mask_mod else None
+        self.block_mask = mask
         self.flex_arguments = (*self.inputs, self.variant.score_mod, mask)
 
     def can_run(self, implementation: str) -> bool:
@@ -102,7 +104,7 @@ class Problem:
         if not error <= tolerance:
             raise WrongResult(
                 f"{implementation} is off by {error:.1e} on {self.name}, where {tolerance:.0e} is "
-                "allowed, so it was not timed."
+                "allowed, so it was not measured."
             )
         return error
 
@@ -115,8 +117,7 @@ class Problem:
 def measure(problem: Problem, peers: Sequence[str], rounds: int) -> list[Measurement]:
     runners = {name: problem.runner(name) for name in (OURS, *peers) if problem.can_run(name)}
     errors = {name: problem.checked_error(name, run()) for name, run in runners.items()}
-    phase = "forward" if problem.grad_out is None else "forward_backward"
     return [
-        Measurement(problem.name, phase, name, timing, errors[name], problem.route_of(name))
+        Measurement(problem.name, problem.phase, name, timing, errors[name], problem.route_of(name))
         for name, timing in time_interleaved(runners, rounds).items()
     ]

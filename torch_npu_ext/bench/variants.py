@@ -1,5 +1,6 @@
 """The attention variants that are measured, and a float64 reference for them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ from torch import Tensor
 from torch_npu_ext.mods.tracer import Mod
 
 WINDOW = 256
-DOCUMENTS = 8
 SOFT_CAP = 30.0
 
 
@@ -30,14 +30,14 @@ def _window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
     return (q_idx >= kv_idx) & (q_idx - kv_idx < WINDOW)
 
 
-def _documents(heads: int, length: int) -> Variant:
+def _documents(count: int, heads: int, length: int, device: str) -> Variant:
     # Each is longer than the one before, so that they do not end on the edges of blocks.
-    document = ((torch.arange(length) / length).sqrt() * DOCUMENTS).long()
+    document = ((torch.arange(length) / length).sqrt() * count).long().to(device)
     return Variant(mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (i >= j))
 
 
-def _alibi(heads: int, length: int) -> Variant:
-    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1) / heads)
+def _alibi(heads: int, length: int, device: str) -> Variant:
+    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1) / heads).to(device)
     return Variant(score_mod=lambda score, b, h, i, j: score - slopes[h] * (i - j).abs())
 
 
@@ -45,15 +45,18 @@ def _soft_cap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor
     return SOFT_CAP * torch.tanh(score / SOFT_CAP)
 
 
-# name -> (heads, length) -> variant
-VARIANTS: dict[str, Callable[[int, int], Variant]] = {
-    "full": lambda heads, length: Variant(),
-    "causal": lambda heads, length: Variant(mask_mod=_causal),
-    "window": lambda heads, length: Variant(mask_mod=_window),
-    "documents": _documents,
+# name -> (heads, length, the device of the tensors that its mods capture) -> variant
+VARIANTS: dict[str, Callable[[int, int, str], Variant]] = {
+    "full": lambda *_: Variant(),
+    "causal": lambda *_: Variant(mask_mod=_causal),
+    "window": lambda *_: Variant(mask_mod=_window),
+    "documents": functools.partial(_documents, 8),
+    "documents16": functools.partial(_documents, 16),
     "alibi": _alibi,
-    "softcap": lambda heads, length: Variant(score_mod=_soft_cap, is_additive=False),
+    "softcap": lambda *_: Variant(score_mod=_soft_cap, is_additive=False),
 }
+# Published means are over these six, so a new variant does not join them.
+CPU_VARIANTS = ("full", "causal", "window", "documents", "alibi", "softcap")
 
 
 def _indices(heads: int, queries: Tensor, length: int) -> tuple[Tensor, ...]:

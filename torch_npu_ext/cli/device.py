@@ -1,0 +1,20 @@
+"""What `--device npu` means: the hardware if there is any, and else the simulator."""
+
+import click
+
+from torch_npu_ext.bench import npu
+from torch_npu_ext.jit.toolchain import BuildFailed, CompilerMissing
+from torch_npu_ext.sim import start
+
+
+def open_npu() -> None:
+    if (absence := npu.why_absent()) is None:
+        return
+    refusal = f"--device npu: there is no NPU ({absence}), and the simulator cannot start"
+    if (obstacle := start.obstacle()) is not None:
+        raise click.ClickException(f"{refusal}: {obstacle}")
+    click.echo(f"There is no NPU ({absence}), so this asks for the simulator.", err=True)
+    try:
+        start.enable()
+    except (BuildFailed, CompilerMissing) as error:
+        raise click.ClickException(f"{refusal}: it needs a working C++ compiler. {error}") from None
