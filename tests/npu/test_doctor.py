@@ -42,7 +42,7 @@ def test_it_names_the_simulator_and_lists_each_patch():
 def test_it_tells_other_machines_apart(monkeypatch, has_cann, has_device, obstacle, expected):
     monkeypatch.setattr(start, "is_enabled", lambda: False)
     monkeypatch.setattr(start, "obstacle", lambda: obstacle)
-    monkeypatch.setattr(doctor, "torch_npu_lacks_cann", lambda: not has_cann)
+    monkeypatch.setattr("torch_npu_ext.bench.npu.torch_npu_lacks_cann", lambda: not has_cann)
     monkeypatch.setattr(torch.npu, "is_available", lambda: has_device)
     monkeypatch.setattr(torch.npu, "device_count", lambda: 1)
     text = report()

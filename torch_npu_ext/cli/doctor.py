@@ -1,6 +1,5 @@
 """npu-ext doctor"""
 
-import importlib.util
 import platform
 import shlex
 import tempfile
@@ -11,6 +10,8 @@ import click
 import torch
 
 from torch_npu_ext._torch_import import torch_npu_lacks_cann
+from torch_npu_ext.bench.npu import why_absent
+from torch_npu_ext.cli.check.report import run_checks
 from torch_npu_ext.cpu.launch import thread_pool_name
 from torch_npu_ext.integrations import alias, redirect, torch_flex_on_npu
 from torch_npu_ext.jit.cache import cache_folder, folder_problem
@@ -34,16 +35,9 @@ def _npu() -> str:
     """Imports torch_npu if it can load, so that the patches which wait for it are reported."""
     if start.is_enabled():
         return "simulated: it computes on the CPU"
-    if importlib.util.find_spec("torch_npu") is None:
-        return "absent: torch_npu is not installed"
-    if torch_npu_lacks_cann():
-        return "absent: CANN is not installed"
-    try:
-        npu = importlib.import_module("torch_npu").npu
-    except ImportError as error:
-        return f"absent: torch_npu fails to load: {error}"
-    if not npu.is_available():
-        return "absent: CANN finds no device"
+    if (absence := why_absent()) is not None:
+        return f"absent: {absence}"
+    npu = torch.get_device_module("npu")
     return f"hardware: {npu.device_count()} x {npu.get_device_name(0)}"
 
 
@@ -65,7 +59,13 @@ def _patches() -> str:
 
 
 @click.command()
-def doctor() -> None:
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Also compare each route and mode with float64, test what they assume of the vendor's "
+    "ops, and fail on a mismatch. It does not start the simulator.",
+)
+def doctor(check: bool) -> None:
     """Show versions, the compiler, the kernel cache, the NPU, the patches and the routes."""
     try:
         toolchain = host_toolchain()
@@ -109,3 +109,5 @@ def doctor() -> None:
             "\ntorch_npu is installed but CANN is not, so a plain `import torch` fails while it "
             "loads torch_npu. Import torch_npu_ext first, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
+    if check:
+        run_checks(can_build="cpp" in routes)
