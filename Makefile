@@ -7,9 +7,14 @@ SYSTEM := $(shell uname -s)
 
 .PHONY: demo test test-cpu test-npu lint bench
 
+DEMO = npu-ext demo $(if $(MODEL),--model "$$MODEL")
+
 demo: .venv/hf.stamp
-	$(BIN)/npu-ext demo $(if $(MODEL),--model "$$MODEL")
-ifneq ($(SYSTEM),Linux)
+	$(BIN)/$(DEMO)
+ifeq ($(SYSTEM),Linux)
+	@$(MAKE) --no-print-directory .venv-npu/hf.stamp
+	$(NPU_BIN)/$(DEMO) --device npu
+else
 	@echo "$(OFF_LINUX)"
 endif
 

@@ -10,6 +10,8 @@ from rich.console import Console
 
 from torch_npu_ext.bench import report
 from torch_npu_ext.bench.attention import EAGER_FLEX, SDPA, Problem, Setup, WrongResult, measure
+from torch_npu_ext.cli.demo_npu import generate_on_both
+from torch_npu_ext.cli.device import open_npu
 from torch_npu_ext.integrations.transformers import NAME, register_transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,17 +23,35 @@ _VARIANTS = ("causal", "window", "documents", "alibi", "softcap")
 @click.option("--prompt", default="Explain in two sentences what attention does in a transformer.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=64)
 @click.option("--no-model", is_flag=True, help="Stop after the part that needs no download.")
-def demo(model: str, prompt: str, max_new_tokens: int, no_model: bool) -> None:
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "npu"]),
+    default="cpu",
+    help="npu only generates, under torchair, and fails unless it gets the CPU's tokens. "
+    "Without an Ascend device it uses the simulator.",
+)
+def demo(model: str, prompt: str, max_new_tokens: int, no_model: bool, device: str) -> None:
     """Check and time a few attention variants, then generate text with a language model."""
-    _compare_variants()
+    if device == "cpu":
+        _compare_variants()
+    elif no_model:
+        raise click.UsageError("--device npu only runs the model. Leave out --no-model.")
+    else:
+        open_npu()
     if no_model:
         return
     if importlib.util.find_spec("transformers") is None:
         click.echo("Skipping text generation: it needs transformers (the hf extra).")
         return
     click.echo(f'Loading {model} with attn_implementation="{NAME}"')
-    if loaded := _load(model):
+    if (loaded := _load(model)) is None:
+        return
+    if device == "cpu":
         _generate(*loaded, prompt, max_new_tokens)
+    else:
+        ids = _encode(loaded[1], prompt)["input_ids"]
+        click.echo(f"\n> {prompt}")
+        generate_on_both(*loaded, ids, max_new_tokens)
 
 
 def _compare_variants() -> None:
@@ -69,7 +89,7 @@ def _load(name: str) -> tuple[Any, Any] | None:
         return None
 
 
-def _generate(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int) -> None:
+def _encode(tokenizer: Any, prompt: str) -> Any:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
@@ -77,9 +97,14 @@ def _generate(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int) -> N
         )
     else:
         inputs = tokenizer(prompt, return_tensors="pt")
-    prompt_tokens = inputs["input_ids"].shape[1]
-    if prompt_tokens == 0:
+    if inputs["input_ids"].shape[1] == 0:
         raise click.ClickException("--prompt has no tokens. Give it some text.")
+    return inputs
+
+
+def _generate(model: Any, tokenizer: Any, prompt: str, max_new_tokens: int) -> None:
+    inputs = _encode(tokenizer, prompt)
+    prompt_tokens = inputs["input_ids"].shape[1]
     model.generate(**inputs, max_new_tokens=2, do_sample=False)  # builds the kernel
     start = time.perf_counter()
     tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)[0]

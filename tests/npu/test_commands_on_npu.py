@@ -1,0 +1,229 @@
+"""`demo --device npu`, `bench attention --device npu` and `doctor --check`."""
+
+import csv
+import json
+from importlib import metadata
+
+import pytest
+import torch
+from click.testing import CliRunner
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from torch_npu_ext.bench import npu as device
+from torch_npu_ext.bench import npu_attention
+from torch_npu_ext.cli import demo_npu
+from torch_npu_ext.cli.check import assumptions, outcome, routes
+from torch_npu_ext.cli.main import main
+from torch_npu_ext.sim import start
+from torch_npu_ext.sim.vendor import fusion_attention
+from torch_npu_ext.sim.vendor.dense_attention import DenseAttention
+
+pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("npu")]
+BENCH = ("bench", "attention", "--device", "npu", "--length", 150, "--heads", 2, "--head-dim", 16)
+TIMES = ("median_ms", "lower_quartile_ms", "upper_quartile_ms")
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.fixture
+def as_hardware(monkeypatch):
+    """Takes the paths for hardware, on a machine without Inductor's compiler for it."""
+    real_version = metadata.version
+    monkeypatch.setattr(device, "is_simulated", lambda: False)
+    monkeypatch.setattr(
+        metadata, "version", lambda name: real_version(name.replace("triton-ascend", "absent"))
+    )
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(32)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.3, eos_token_id=None)
+    model = LlamaForCausalLM(config)
+    model.save_pretrained(folder)
+    new = model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=5, do_sample=False)[0, 3:]
+    options = ("--model", folder, "--prompt", "w3 w4 w5", "--max-new-tokens", 5)
+    return ("demo", "--device", "npu", *options), " ".join(f"w{n}" for n in new)
+
+
+def test_the_demo_generates_the_cpus_tokens_from_one_graph(demo):
+    command, expected = demo
+    text = words(invoke(*command).stdout)
+    for fact in (
+        f"On the CPU, in float32: {expected}",
+        f"On npu (simulated Ascend910B3), in float16: {expected}",
+        "1 GE graphs compiled 4 GE graph runs",
+        "4 launches of ge::FusedInferAttentionScore",
+        "agree on all 5 tokens",
+    ):
+        assert fact in text
+    assert "tokens/s" not in text
+
+
+def test_the_demo_fails_if_the_tokens_differ(demo, monkeypatch):
+    def negated(step, mode):
+        return step if mode == device.EAGER else lambda *inputs: -step(*inputs)
+
+    monkeypatch.setattr(demo_npu.npu, "in_mode", negated)
+    assert "DISAGREE from new token 2" in invoke(*demo[0], status=1).stderr
+
+
+def test_without_a_device_or_a_network_the_demo_says_both_and_succeeds(monkeypatch):
+    def offline(name):
+        raise OSError("no network")
+
+    started = []
+    monkeypatch.setattr(device, "why_absent", lambda: "CANN is not installed")
+    monkeypatch.setattr(start, "obstacle", lambda: None)
+    monkeypatch.setattr(start, "enable", lambda: started.append(True))
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", offline)
+    result = invoke("demo", "--device", "npu")
+    assert started
+    assert "asks for the simulator" in result.stderr
+    assert "could not be downloaded" in result.stdout
+
+
+def test_bench_counts_each_mode_and_gives_no_time():
+    modes = [word for mode in device.MODES for word in ("--mode", mode)]
+    rows = [
+        row
+        for options in (("causal", *modes), ("alibi", "--mode", "torchair"))
+        for row in json.loads(invoke(*BENCH, "--format", "json", "--variant", *options).stdout)
+    ]
+    assert [(row["mode"], row["route"]) for row in rows] == [
+        *((mode, "fused") for mode in device.MODES),
+        ("eager", ""),
+        ("torchair", "portable"),
+        ("eager", ""),
+    ]
+    for row in rows:
+        assert row["simulated"] is True
+        assert [row[name] for name in TIMES] == [None] * 3
+        launches = row["forward_attention_launches"], row["backward_attention_launches"]
+        assert launches == ((1, 1) if row["route"] == "fused" else (0, 0))
+        assert row["peak_bytes"] >= 4 * 2 * 150 * 16 * 2  # the output and three gradients
+    assert [row["forward_score_pairs"] for row in rows[:4]] == [150 * 151] * 3 + [None]
+    assert rows[0]["visible_block_pairs"] == 2 * (150 * 150 - 128 * 22)
+
+
+def test_bench_takes_each_form_of_the_mask_and_marks_its_table_as_simulated():
+    masks = [word for mask in npu_attention.MASKS for word in ("--mask", mask)]
+    text = words(invoke(*BENCH, "--variant", "documents16", "--phase", "forward", *masks).stdout)
+    for fact in ("eager npu_ext fused", "eager torch fused", "eager mask_mod fused", "SIMULATOR"):
+        assert fact in text
+    assert " ms " not in text
+
+
+def test_bench_reports_no_wrong_result(monkeypatch):
+    monkeypatch.setattr(npu_attention, "flex_attention", lambda *inputs, **_: sum(inputs))
+    result = invoke(*BENCH, "--variant", "full", "--format", "csv", status=1)
+    assert "npu_ext (eager) is off by" in result.stderr
+    rows = csv.DictReader(result.stdout.splitlines())
+    assert [row["implementation"] for row in rows] == ["eager_flex"]
+
+
+def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.npu, "synchronize", lambda: events.append("wait"))
+    monkeypatch.setattr(
+        "torch_npu_ext.bench.timing.time",
+        type("Clock", (), {"perf_counter": lambda: events.append("clock") or len(events)}),
+    )
+    command = (*BENCH, "--variant", "causal", "--rounds", 2)
+    for row in json.loads(invoke(*command, "--format", "json").stdout):
+        assert (row["simulated"], row["launches"], row["median_ms"]) == (False, None, 2000)
+        assert row["peak_bytes"] > 0
+    assert " ".join(events).count("wait clock") == events.count("clock") == 12
+    assert "2000 ±0" in invoke(*command).stdout
+    assert "triton-ascend" in invoke(*command, "--mode", "inductor", status=1).stderr
+
+
+def test_every_assumption_and_every_eager_case_holds_on_the_simulator():
+    eager = [check for check in routes.npu_checks() if "eager" in check.name]
+    results = map(outcome.run, [*assumptions.checks(), *eager])
+    assert [result for result in results if result.status != outcome.OK] == []
+
+
+@pytest.fixture
+def few_checks(monkeypatch):
+    monkeypatch.setattr(routes, "cpu_checks", lambda no_compiler: [])
+    monkeypatch.setattr(routes, "CASES", routes.CASES[:1])
+    monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])
+
+
+def test_check_runs_each_route_in_each_mode_and_says_that_it_is_simulated(few_checks):
+    text = words(invoke("doctor", "--check").stdout)
+    for mode in ("eager", "torchair static", "torchair dynamic", "inductor"):
+        assert f"fused, {mode}: causal" in text
+        assert f"portable, {mode}: causal" in text
+    assert "10 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
+
+
+def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
+    few_checks, as_hardware, monkeypatch
+):
+    def refuse(self):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(routes, "_NPU_MODES", [("eager", False), ("inductor", False)])
+    monkeypatch.setattr(fusion_attention.FusionAttention, "forward", refuse)
+    text = words(invoke("doctor", "--check", status=1).stdout)
+    assert "fused, eager: causal - ERROR RuntimeError: no such kernel" in text
+    assert "inductor: causal - not run Inductor's compiler for Ascend is not installed" in text
+    assert "2 ok, 2 failed, 2 not run. The NPU was hardware" in text
+
+
+def adds_pse_after_the_scale(monkeypatch):
+    def built(*operands, bias_is_scaled, sparsity):
+        return DenseAttention(*operands, False, sparsity)
+
+    monkeypatch.setattr(fusion_attention, "DenseAttention", built)
+
+
+def recomputes_attention_in(monkeypatch):
+    usual = DenseAttention.backward
+    monkeypatch.setattr(
+        DenseAttention,
+        "backward",
+        lambda self, dy, out, *statistics: usual(self, dy, self.forward().out, *statistics),
+    )
+
+
+def lets_an_empty_row_spoil_its_head(monkeypatch):
+    usual = DenseAttention.forward
+
+    def forward(self, sink=None):
+        result = usual(self, sink)
+        result.out[result.empty.any(-1)] = torch.nan
+        return result
+
+    monkeypatch.setattr(DenseAttention, "forward", forward)
+
+
+@pytest.mark.parametrize(
+    ("deviate", "assumption"),
+    [
+        (adds_pse_after_the_scale, "added before the scale"),
+        (recomputes_attention_in, "attention_in is used as given"),
+        (lets_an_empty_row_spoil_its_head, "inner_precise=2 an empty row harms no other"),
+    ],
+)
+def test_a_chip_that_breaks_an_assumption_fails_that_row(deviate, assumption, monkeypatch):
+    deviate(monkeypatch)
+    for part, status in ((assumption, outcome.MISMATCH), ("exist, in float16", outcome.OK)):
+        results = [outcome.run(check) for check in assumptions.checks() if part in check.name]
+        assert {result.status for result in results} == {status}
