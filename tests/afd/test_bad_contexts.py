@@ -18,6 +18,7 @@ from afd_harness import (
     SCHEDULERS,
     Sizes,
     Worker,
+    assert_waiting,
     both_forms,
     both_sides,
     raw,
@@ -25,6 +26,7 @@ from afd_harness import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torch_npu_ext import afd
 
@@ -184,6 +186,26 @@ def test_a_window_that_was_freed_under_its_holder_is_refused(free):
     free(worker.window)
     with pytest.raises(RuntimeError, match="has been freed or moved"):
         afd.ffn_worker_scheduler_(worker.context, timeout_s=0)
+
+
+@both_sides
+def test_a_window_that_moves_during_a_wait_ends_it(side):
+    memory = bytearray(1024)  # outlives the move, so that the wait reads no freed memory
+    worker = Worker(Sizes(side), window=torch.frombuffer(memory, dtype=torch.int8))
+    waiting = started(SCHEDULERS[side, True], worker.context)
+    assert_waiting(waiting)
+    worker.window.share_memory_()
+    with pytest.raises(RuntimeError, match="has been freed or moved"):
+        waiting.result(GIVE_UP_S)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_a_tensor_without_memory_is_neither_a_window_nor_a_context():
+    fake = FakeTensorMode().from_tensor(torch.zeros(1024, dtype=torch.int8))
+    with pytest.raises(RuntimeError, match="the address of ffn_window is 0"):
+        afd.create_schedule_context_holder(*Sizes(FFN), ffn_window=fake)
+    with pytest.raises(RuntimeError, match="the address of the context is 0"):
+        afd.read_context(fake)
 
 
 def test_a_wait_keeps_the_window_alive_when_the_holder_is_dropped():

@@ -25,6 +25,7 @@ from afd_harness import (
     raw,
     started,
 )
+from harness import run_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -128,6 +129,29 @@ def test_ctrl_c_interrupts_a_wait_and_consumes_nothing(side):
         signal.signal(signal.SIGINT, handler)
     assert time.monotonic() - start < GIVE_UP_S / 2
     worker.check()
+
+
+def test_a_program_can_exit_while_daemon_threads_wait():
+    code = """
+        import sys, threading, time, torch
+        from torch_npu_ext import afd
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)  # so that a turn of each wait ends while the interpreter exits
+
+        def work(mode, scheduler):
+            window = torch.zeros(1024, dtype=torch.int8)
+            holder = afd.create_schedule_context_holder(mode, *[1] * 5, 0, 0, window, 0, window)
+            return holder, scheduler, holder.get_schedule_context_tensor()
+
+        workers = work(0, afd.ffn_worker_scheduler_), work(1, afd.attention_worker_scheduler_)
+        for _, scheduler, context in workers:
+            threading.Thread(target=scheduler, args=(context,), daemon=True).start()
+        time.sleep(0.2)
+        sys.modules["slow_exit"] = SlowExit()
+    """
+    assert run_python(code).stderr == ""
 
 
 def test_a_peer_process_loses_and_repeats_nothing():

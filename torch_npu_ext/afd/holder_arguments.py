@@ -55,6 +55,8 @@ def checked_window(sizes: ContextFields, window: Any, size: Any, device: Any) ->
     if found.size <= (data_start := layout.aligned(info_bytes)):
         rule = f"it must be above {data_start}, where the token data starts"
         refuse(HOLDER, f"{name}_size", found.size, rule)
+    if not found.address:
+        refuse(HOLDER, f"the address of {name}", 0, "it must be a tensor with memory of its own")
     if found.address + found.size > _LARGEST_U64:
         rule = f"its {found.size} bytes must end within 64-bit addresses"
         refuse(HOLDER, name, hex(found.address), rule)

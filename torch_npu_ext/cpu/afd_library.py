@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from importlib import resources
+from typing import NamedTuple
 
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.toolchain import host_toolchain
@@ -22,21 +24,34 @@ _CONSTANTS = {
 }
 
 
+class Kernels(NamedTuple):
+    """Each takes one turn of a wait, and releases the GIL meanwhile."""
+
+    attention: Callable[..., int]
+    ffn: Callable[..., int]
+
+
+def _header(name: str) -> str:
+    return (resources.files("torch_npu_ext.cpu") / "csrc" / name).read_text("utf-8")
+
+
 def render_source() -> str:
-    folder = resources.files("torch_npu_ext.cpu") / "csrc"
+    """The part that needs no Python."""
     return "\n".join(
         [
             '#define EXPORTED extern "C" __attribute__((visibility("default")))',
             *(f"constexpr int {name} = {value};" for name, value in _CONSTANTS.items()),
-            *((folder / header).read_text("utf-8") for header in _HEADERS),
+            *map(_header, _HEADERS),
         ]
     )
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    """ctypes releases the GIL around each call."""
-    loaded = load_library(render_source(), host_toolchain())
-    loaded.schedule_attention.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 3
-    loaded.schedule_ffn.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 4
-    return loaded
+def library() -> Kernels:
+    loaded = load_library(render_source() + _header("afd_python.h"), host_toolchain())
+
+    def bind(name: str, integers: int) -> Callable[..., int]:
+        arguments = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * integers
+        return ctypes.PYFUNCTYPE(ctypes.c_int, *arguments)((name, loaded))
+
+    return Kernels(bind("attention_turn", 3), bind("ffn_turn", 4))

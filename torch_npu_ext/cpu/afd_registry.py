@@ -109,7 +109,9 @@ def context_bytes(op: str, context: Tensor) -> bytes:
     stored = context.untyped_storage().nbytes() - int(context.storage_offset())
     if stored < context.numel():
         refuse(op, "the size of the context's storage", stored, f"it must be {context.numel()}")
-    return ctypes.string_at(context.data_ptr(), CONTEXT_BYTES)
+    if not (address := context.data_ptr()):
+        refuse(op, "the address of the context", 0, "it must be a tensor with memory of its own")
+    return ctypes.string_at(address, CONTEXT_BYTES)
 
 
 def find_registration(op: str, side: Side, context: Tensor, content: bytes) -> Registration:

@@ -5,16 +5,24 @@ import time
 from collections.abc import Callable, Sequence
 
 from torch_npu_ext.cpu.afd_library import PENDING
+from torch_npu_ext.cpu.afd_registry import Registration
 
 _TURN_NS = 20_000_000
 _MOST_LISTED = 12
 
 
-def wait(kernel: Callable[..., int], arguments: Sequence[int], timeout_s: float | None) -> bool:
+def wait(
+    op: str,
+    registration: Registration,
+    kernel: Callable[..., int],
+    arguments: Sequence[int],
+    timeout_s: float | None,
+) -> bool:
     """False if the time ran out. The kernel also gets the time waited and its turn's length."""
     limit_ns = math.inf if timeout_s is None else timeout_s * 1e9
     start_ns, waited_ns = time.monotonic_ns(), 0
     while kernel(*arguments, waited_ns, int(min(_TURN_NS, limit_ns - waited_ns))) == PENDING:
+        registration.check_window(op)
         waited_ns = time.monotonic_ns() - start_ns
         if waited_ns >= limit_ns:
             return False

@@ -17,7 +17,7 @@ def schedule_attention(
     awaited = (checked_cursor(op, ATTENTION, content, micro_batches) + 1) % micro_batches
     result = context if in_place else context.clone()
     arguments = (registration.memory_address, context.data_ptr(), result.data_ptr(), awaited)
-    if not wait(registration.kernels.schedule_attention, arguments, timeout_s):
+    if not wait(op, registration, registration.kernels.attention, arguments, timeout_s):
         raise timed_out(op, timeout_s, _missing_slots(registration, awaited))
     return result
 
@@ -37,7 +37,7 @@ def schedule_ffn(
     result = context if in_place else context.clone()
     addresses = (registration.memory_address, context.data_ptr(), result.data_ptr())
     arguments = (*addresses, awaited, sync_group_size)
-    if not wait(registration.kernels.schedule_ffn, arguments, timeout_s):
+    if not wait(op, registration, registration.kernels.ffn, arguments, timeout_s):
         raise timed_out(op, timeout_s, _missing_sessions(registration, awaited, sync_group_size))
     return result
 
