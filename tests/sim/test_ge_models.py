@@ -7,40 +7,16 @@ import torch
 import torchair
 import transformers
 from harness import assert_close
-from torch._decomp import get_decompositions
 
 from torch_npu_ext import sim
+from torch_npu_ext.bench.models.torchair_decompositions import (
+    matmul_backward,
+    select_backward,
+    silu_backward,
+    training_batch_norm,
+)
 
 aten = torch.ops.aten
-
-
-def matmul_backward(grad, left, right, mask):
-    """torchair's converter does not sum over the batch, and its own fix is no longer applied."""
-    return (
-        (grad @ right.mT).sum_to_size(left.shape) if mask[0] else None,
-        (left.mT @ grad).sum_to_size(right.shape) if mask[1] else None,
-    )
-
-
-def select_backward(grad, sizes, dim, index):
-    """torchair's converter scatters into memory that it never clears."""
-    return torch.select_scatter(grad.new_zeros(sizes), grad, dim, index)
-
-
-def training_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps):
-    """torchair's converter swaps two pairs of results. Its backward expects the variance third."""
-    mean = x.float().mean((0, 2, 3))
-    centred = x - mean[:, None, None]
-    variance = (centred * centred).mean((0, 2, 3))
-    y = centred * (weight * (variance + eps).rsqrt())[:, None, None] + bias[:, None, None]
-    count = x.numel() // x.shape[1]
-    return (
-        y.to(x.dtype),
-        mean,
-        variance,
-        running_mean + momentum * (mean - running_mean),
-        running_var + momentum * (variance * count / (count - 1) - running_var),
-    )
 
 
 def index_copy(x, dim, index, source):
@@ -50,7 +26,7 @@ def index_copy(x, dim, index, source):
 
 
 DECOMPOSITIONS = {
-    **get_decompositions([aten.silu_backward]),
+    aten.silu_backward.default: silu_backward,
     aten.matmul_backward.default: matmul_backward,
     aten.select_backward.default: select_backward,
     aten._native_batch_norm_legit_functional.default: training_batch_norm,

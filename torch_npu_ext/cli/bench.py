@@ -23,6 +23,7 @@ from torch_npu_ext.bench.attention import (
 from torch_npu_ext.bench.first_call import measure_first_call
 from torch_npu_ext.bench.variants import CPU_VARIANTS, VARIANTS
 from torch_npu_ext.cli.bench_afd import afd
+from torch_npu_ext.cli.bench_models import models
 from torch_npu_ext.cli.device import open_npu
 from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 
@@ -32,7 +33,7 @@ _DEFAULT = Setup()
 _NPU_DEFAULT = Setup(length=4096, dtype="bfloat16")
 
 
-@click.group(commands=[afd])
+@click.group(commands=[afd, models])
 def bench() -> None:
     """Measure speed."""
 
