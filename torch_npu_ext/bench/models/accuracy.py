@@ -154,6 +154,8 @@ def _difference(
             return f"{name} has NaN, which --float32 does not allow"
         # With no reference, `same` measures errors from eager, whose own is then 0.
         exact = (reference or eager).get(name, expected)
+        if expected.is_floating_point():
+            expected, found, exact = _without_shared_infinities(expected, found, exact)
         options = {"tol": tolerance, "equal_nan": equal_nan, "log_error": lambda *_: None}
         if not same(expected, found, exact, cosine, **options):  # type: ignore[arg-type]
             largest = float(
@@ -161,3 +163,16 @@ def _difference(
             )
             return f"{name} differs from the first eager run by up to {largest:.3g}"
     return ""
+
+
+def _without_shared_infinities(
+    expected: Tensor, found: Tensor, exact: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One NaN or infinity makes both RMSEs NaN, and `same` then accepts all the other elements."""
+    shared = (expected.isnan() & found.isnan()) | (expected.isinf() & (expected == found))
+    exact = exact.where(exact.isfinite(), expected)
+    return (
+        expected.masked_fill(shared, 0),
+        found.masked_fill(shared, 0),
+        exact.masked_fill(shared, 0),
+    )
