@@ -1,5 +1,6 @@
 """Flags, files and processes of `bench models`."""
 
+import importlib.util
 import os
 import pickle
 import sys
@@ -109,6 +110,15 @@ def test_a_worker_reports_its_status_before_an_exception_ends_it():
     with pytest.raises(RuntimeError, match="no kernel"):
         worker.main("job", "outcome")
     assert pickle.loads(Path("outcome").read_bytes()).status == "fail_to_run"
+
+
+def test_a_worker_hides_a_torch_npu_that_has_no_cann(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", os)  # so that the entry is removed afterwards
+    monkeypatch.setattr(worker, "torch_npu_lacks_cann", lambda: True)
+    monkeypatch.setattr(worker, "run_job", lambda job, outcome: None)
+    Path("job").write_bytes(pickle.dumps(Job(Source("built_in", "bert"), Settings())))
+    worker.main("job", "outcome")
+    assert importlib.util.find_spec("torch_npu") is None
 
 
 def use_worker(monkeypatch, code):

@@ -106,7 +106,10 @@ def models(**flags: Any) -> None:
     Console(width=None if sys.stdout.isatty() else 140).print(as_table(outcomes, settings))
     click.echo(f"Appended to {files.main}")
     if chart:
-        draw_chart(folder / chart, outcomes, settings)
+        try:
+            draw_chart(folder / chart, outcomes, settings)
+        except OSError as error:
+            raise click.FileError(str(folder / chart), f"{error}. Pass another --chart.") from None
         click.echo(f"Drew {folder / chart}")
     if failed := [each for each in outcomes if not each.succeeded]:
         lines = [f"{each.name}: {each.status}: {each.reason}" for each in failed]

@@ -29,9 +29,9 @@ def heading(settings: Settings) -> str:
     elif settings.device == "npu":
         machine = torch.get_device_module("npu").get_device_name()
     else:
-        machine = f"{cpu_name()}, {torch.get_num_threads()} threads"
+        machine = f"{cpu_name()}, threads: {torch.get_num_threads()}"
     work = ["training" if settings.training else "inference", settings.precision]
-    return f"{', '.join(filter(None, work))}, --attention {settings.attention}, on {machine}"
+    return f"{', '.join(filter(None, work))}, transformers with {settings.attention}, on {machine}"
 
 
 def as_table(outcomes: Sequence[Outcome], settings: Settings) -> Table:

@@ -42,6 +42,9 @@ def _environment(job: Job, folder: Path) -> dict[str, str]:
     if job.settings.cold_start:
         variables["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
         variables["TRITON_CACHE_DIR"] = str(folder / "triton")
+    if not job.settings.accuracy:
+        # torch's profiler counts the CPU's allocations for us, and would announce itself.
+        variables.setdefault("KINETO_LOG_LEVEL", "6")
     if torch_npu_lacks_cann():
         # Inductor's helper processes import torch first, and would die loading torch_npu.
         variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from torch_npu_ext._torch_import import torch_npu_lacks_cann
 from torch_npu_ext.bench.models import stages
 from torch_npu_ext.bench.models.accuracy import SEED, check_accuracy
 from torch_npu_ext.bench.models.compiling import compiler_configured
@@ -49,6 +50,9 @@ def run_job(job: Job, outcome: Outcome) -> None:
 def main(job_file: str, outcome_file: str) -> None:
     job = pickle.loads(Path(job_file).read_bytes())
     outcome = Outcome(job.source.name)
+    if torch_npu_lacks_cann():
+        # transformers imports torch_npu wherever it finds it, and without CANN that raises.
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
     try:
         run_job(job, outcome)
     finally:
