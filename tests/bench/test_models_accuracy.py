@@ -163,7 +163,7 @@ def test_speedup_is_the_ratio_of_medians_of_alternating_steps(monkeypatch):
     seconds = iter([1.0, 3.0, *[0.4, 0.1], *[9.0, 0.2], *[0.6, 0.3]])
     monkeypatch.setattr(
         "torch_npu_ext.bench.models.performance.seconds_per_call",
-        lambda step, calls=1: step() or next(seconds),
+        lambda step, *_: step() and next(seconds),
     )
     invoke("--performance --inference --backend eager --repeat 3", only("Tiny"))
     (row,) = rows("speedup_eager.csv")

@@ -1,6 +1,5 @@
 """npu-ext bench models"""
 
-import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from torch_npu_ext import sim
-from torch_npu_ext._torch_import import torch_npu_lacks_cann
+from torch_npu_ext.bench import npu
 from torch_npu_ext.bench.models import npu_backends
 from torch_npu_ext.bench.models.built_in import BUILT_IN
 from torch_npu_ext.bench.models.chart import check_chart, draw_chart
@@ -129,20 +128,14 @@ def _one_of(flags: dict[str, Any], *names: str, required: bool) -> str | None:
 def _device(flag: str | None) -> str:
     if flag == "cpu":
         return flag
-    if importlib.util.find_spec("torch_npu") is None:
-        obstacle = "torch_npu is not installed. Install this package's npu extra"
-    elif not sim.is_enabled() and torch_npu_lacks_cann():
-        obstacle = (
-            "CANN is not installed. Source its set_env.sh, simulate the device with "
-            "`npu-ext sim -m torch_npu_ext bench models ...`"
-        )
-    elif not importlib.import_module("torch_npu").npu.is_available():
-        obstacle = "torch_npu finds no device. Check the driver and ASCEND_RT_VISIBLE_DEVICES"
-    else:
+    if (absence := npu.why_absent()) is None:
         return "npu"
     if flag is None:
         return "cpu"
-    raise BadRequest(f"--devices npu: {obstacle}, or pass --devices cpu.")
+    raise BadRequest(
+        f"--devices npu: there is no NPU ({absence}). Pass --devices cpu, or ask for the "
+        "simulator: npu-ext sim -m torch_npu_ext bench models ..."
+    )
 
 
 def _settings(flags: dict[str, Any]) -> Settings:

@@ -35,28 +35,27 @@ class _Side:
             npu = torch.get_device_module("npu")
             npu.reset_peak_memory_stats()
             before = npu.memory_allocated()
-        self.warmup_s = _WARMUP_STEPS * seconds_per_call(self.step, _WARMUP_STEPS)
+        self.warmup_s = self.seconds_for(_WARMUP_STEPS)
         stepper.clear_gradients()
         if on_hardware:
             rise = npu.max_memory_allocated() - before
         elif settings.simulated:
             with sim.counters() as counted:
-                self.step()
+                step()
             rise = counted.peak_bytes
             self.figures[f"{prefix}_launches"] = counted.launches.total()
             self.figures[f"{prefix}_host_reads"] = counted.host_reads
             self.figures[f"{prefix}_score_pairs"] = counted.score_pairs
         else:
-            rise = _cpu_rise_bytes(self.step)
+            rise = _cpu_rise_bytes(step)
         held = sum(tensor.nbytes for tensor in (*stepper.leaves, *stepper.model.buffers()))
         self.peak_gb = self.figures[f"{prefix}_peak_mem"] = (held + rise) / _BYTES_PER_GB
 
-    def step(self) -> None:
-        self._step()
-        self._stepper.wait()
+    def seconds_for(self, steps: int) -> float:
+        return steps * seconds_per_call(self._step, steps, self._stepper.wait)
 
 
-def _cpu_rise_bytes(step: Callable[[], None]) -> int:
+def _cpu_rise_bytes(step: Callable[[], object]) -> int:
     """The allocator's peak. That of the process would be the compiler's."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
@@ -82,7 +81,7 @@ def measure_performance(job: Job, run: Run, workload: Workload, outcome: Outcome
         for _ in range(settings.repeat):
             for side, stage in ((eager, in_eager), (dynamo, in_compiled)):
                 with stage:
-                    side.samples_s.append(seconds_per_call(side.step))
+                    side.samples_s.append(side.seconds_for(1))
         figures["abs_latency"] = Timing.of(dynamo.samples_s).median_ms
         figures["speedup"] = Timing.of(eager.samples_s).median_ms / figures["abs_latency"]
         figures["compilation_latency"] = dynamo.warmup_s - eager.warmup_s

@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from torch_npu_ext.bench import npu
 from torch_npu_ext.bench.models.job import Outcome, Settings
 from torch_npu_ext.bench.models.results import COUNTERS
 from torch_npu_ext.bench.report import cpu_name
@@ -27,7 +28,7 @@ def heading(settings: Settings) -> str:
     if settings.simulated:
         machine = "the SIMULATED Ascend, which is not hardware"
     elif settings.device == "npu":
-        machine = torch.get_device_module("npu").get_device_name()
+        machine = npu.device_name()
     else:
         machine = f"{cpu_name()}, threads: {torch.get_num_threads()}"
     work = ["training" if settings.training else "inference", settings.precision]
