@@ -4,7 +4,6 @@ The runner's use of Dynamo's and Inductor's private state stays in this file.
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,8 +50,6 @@ def compiled(function: Callable[..., Any], settings: Settings, run: Run) -> Call
     if backend == "npu":
         import torchair
 
-        # torch says this of each backward graph from torchair, and the user cannot act on it.
-        warnings.filterwarnings("ignore", "Your compiler for AOTAutograd is returning")
         backend = torchair.get_npu_backend(custom_decompositions=run.torchair_decompositions)
     dynamic = True if settings.dynamic == "all" else None
     mode = compile_mode(settings, run)

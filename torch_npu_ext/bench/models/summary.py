@@ -21,7 +21,7 @@ _TIMES = {
     "step ms": "{abs_latency:.2f}",
     "compile s": "{compilation_latency:.1f}",
 }
-_COUNTS = {name.replace("_", " "): f"{{eager_{name}}} > {{dynamo_{name}}}" for name in COUNTERS}
+_COUNTS = {name.replace("_", " "): f"{{eager_{name}}} -> {{dynamo_{name}}}" for name in COUNTERS}
 
 
 def heading(settings: Settings) -> str:
@@ -41,7 +41,7 @@ def as_table(outcomes: Sequence[Outcome], settings: Settings) -> Table:
         formats = _GRAPHS
     elif settings.simulated:
         formats = _COUNTS | _MEMORY
-        table.caption = "Counts for one step: eager > compiled."
+        table.caption = "Counts for one step: eager -> compiled."
     else:
         formats = _TIMES | _MEMORY
         if speedups := [each.figures["speedup"] for each in outcomes if each.succeeded]:
