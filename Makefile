@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PIP_OPTIONS ?= --quiet
 BIN := .venv/bin
 # With torch_npu installed but no CANN a plain `import torch` fails, so it has its own environment.
 NPU_BIN := .venv-npu/bin
@@ -44,8 +45,8 @@ bench: .venv/hf.stamp
 # torch comes first and pinned: asked for by range, pip may fetch a CUDA build of several GB.
 define install
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0
-	$(@D)/bin/pip install --quiet --editable '.[$(1)]'
+	$(@D)/bin/pip install $(PIP_OPTIONS) torch==2.13.0
+	$(@D)/bin/pip install $(PIP_OPTIONS) --editable '.[$(1)]'
 	touch $@
 endef
 comma := ,

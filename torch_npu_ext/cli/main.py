@@ -14,4 +14,4 @@ from torch_npu_ext.cli.sim import sim
 )
 @click.version_option(package_name="torch-npu-ext")
 def main() -> None:
-    """flex_attention as one PyTorch custom op."""
+    """flex_attention and the AFD schedulers, for Ascend NPUs and the CPU."""

@@ -14,7 +14,7 @@ def _pull_back(grad: Tensor, function: Callable[[Tensor], Tensor], point: Tensor
     """The gradient that torch's CPU formula gives, laid out as torch_npu's metas say."""
     # These shadow the hooks of a checkpoint. torch.func allows no hooks, so it has none to shadow.
     unhooked: Any = contextlib.nullcontext()
-    if torch._C._autograd._saved_tensors_hooks_is_enabled():
+    if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with (
         torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
