@@ -1,6 +1,7 @@
 """`demo --device npu`, `bench attention --device npu` and `doctor --check`."""
 
 import csv
+import gc
 import json
 from importlib import metadata
 
@@ -32,6 +33,14 @@ def invoke(*arguments, status=0):
 
 def words(text):
     return " ".join(text.split())
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """bench collects garbage before each row, which is slow among all that the suite imports."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
