@@ -3,7 +3,7 @@ PIP_OPTIONS ?= --quiet
 BIN := .venv/bin
 # With torch_npu installed but no CANN a plain `import torch` fails, so it has its own environment.
 NPU_BIN := .venv-npu/bin
-PYTEST := pytest -q -n auto --maxprocesses 4
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
 SYSTEM := $(shell uname -s)
 
 .PHONY: demo test test-cpu test-npu lint bench

@@ -28,6 +28,8 @@ def pytest_configure(config):
     # A cached graph would hide a change to our fake kernels or autograd formulas.
     os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    # Inductor's own loops are not under test. Scalar ones build in half the time, with no probes.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
     only_distributes = config.getoption("dist", "no") != "no"
     if SIMULATED and not only_distributes:
         sim.enable()

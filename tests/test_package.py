@@ -95,13 +95,22 @@ def artifacts(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{repository}"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_install_runs_the_demo_outside_the_checkout(artifacts, source, tmp_path):
-    target = tmp_path / "installed"
-    options = ("--no-deps", "--no-build-isolation", "--no-index", "--target", target)
-    run(sys.executable, "-m", "pip", "install", *options, artifacts[source])
-    assert (target / "torch_npu_ext" / "py.typed").exists()
+def installed(source, target):
+    """The package's files, by name."""
+    options = ("--no-deps", "--no-build-isolation", "--no-index", "--no-compile")
+    run(sys.executable, "-m", "pip", "install", *options, "--target", target, source)
+    files = filter(Path.is_file, (target / "torch_npu_ext").rglob("*"))
+    return {str(file.relative_to(target)): file.read_bytes() for file in files}
+
+
+def test_every_kind_of_install_is_the_same_and_runs_the_demo_outside_the_checkout(
+    artifacts, tmp_path
+):
+    wheel, sdist, git = (installed(source, tmp_path / kind) for kind, source in artifacts.items())
+    assert wheel == sdist == git
+    tracked = run("git", "ls-files", "torch_npu_ext/*.*", cwd=ROOT).stdout.split()
+    assert set(tracked) <= set(wheel)
     # -S leaves out the hook of the editable install, which would serve any missing file.
-    path = os.pathsep.join([str(target), *site.getsitepackages()])
-    command = (sys.executable, "-S", target / "bin" / "npu-ext", "demo", "--no-model")
+    path = os.pathsep.join([str(tmp_path / "wheel"), *site.getsitepackages()])
+    command = (sys.executable, "-S", tmp_path / "wheel" / "bin" / "npu-ext", "demo", "--no-model")
     assert run(*command, cwd=tmp_path, PYTHONPATH=path).stdout.count(" cpp ") == 5

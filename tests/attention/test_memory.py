@@ -11,7 +11,7 @@ PREAMBLE = """
 import re, sys, warnings, torch, torch_npu_ext as ext
 from harness import Mode, causal, make_qkv
 
-def peak_megabytes(work, samples=1):
+def peak_megabytes(work, samples=1, warm_up=True):
     def status(field):
         return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
     def sample():
@@ -19,7 +19,8 @@ def peak_megabytes(work, samples=1):
         before = status("VmRSS")
         work()
         return status("VmHWM") - before
-    work()  # builds, imports and compilations are not the attention's
+    if warm_up:
+        work()  # builds, imports and compilations are not the attention's
     # Linux counts resident pages in batches, and can miss most of a megabyte of a brief peak.
     return max(sample() for _ in range(samples))
 """
@@ -50,7 +51,7 @@ for length, samples in ((int(length), 5), (10 * int(length), 1)):
     torch.compiler.reset()
     attend = Mode(route, backend or None).attention()
     train = lambda: torch.autograd.grad(attend(*qkv, score_mod, mask).sum(), [*qkv, table])
-    print(peak_megabytes(train, samples))
+    print(peak_megabytes(train, samples, warm_up=samples > 1 or bool(backend)))
 """
     done = run_python(PREAMBLE + code, route, backend, mod, length, **MALLOC)
     short, long = map(float, done.stdout.split())

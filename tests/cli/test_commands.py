@@ -72,7 +72,9 @@ def test_doctor_tries_the_compiler(monkeypatch):
 
 
 def test_bench_writes_csv_with_all_three_implementations(tmp_path):
-    invoke(*SMALL, "--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
+    options = ("--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
+    # torch's compiled flex needs Inductor's vectors, which the other tests go without.
+    run(sys.executable, "-m", "torch_npu_ext", *SMALL, *options, TORCHINDUCTOR_VEC_ISA_OK="1")
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert list(rows[0]) == COLUMNS_OF_FORMAT_1
     assert [row["implementation"] for row in rows] == ["npu_ext", "compiled_flex", "sdpa"]
@@ -117,10 +119,9 @@ def test_peers_take_turns():
 
 
 def test_the_demo_succeeds_without_a_network(tmp_path):
-    done = run(
-        sys.executable, "-m", "torch_npu_ext", "demo", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
-    )
-    assert done.stdout.count(" cpp ") == 5
+    # The tests of the installs run its first part.
+    code = "from torch_npu_ext.cli import demo; demo._compare_variants = lambda: None; demo.demo()"
+    done = run(sys.executable, "-c", code, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert "could not be downloaded" in done.stdout
 
 

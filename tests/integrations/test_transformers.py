@@ -80,8 +80,10 @@ def test_smollm_generates_the_tokens_of_sdpa(smol):
     assert "npu_ext::flex_attention" in {event.name for event in profile.events()}
 
 
-def test_smollm_generates_them_compiled_with_a_static_cache(smol):
+def test_smollm_generates_them_compiled_with_a_static_cache(smol, monkeypatch):
     model, batch = smol
+    # The layers are all alike, and Inductor takes two seconds for each.
+    monkeypatch.setattr(model.config, "num_hidden_layers", 3)
     expected = generate(using(model, "sdpa"), batch)
     config = transformers.CompileConfig(fullgraph=True, backend="inductor", mode="default")
     config._compile_all_devices = True

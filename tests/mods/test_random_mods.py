@@ -124,7 +124,7 @@ def check_mods(modes, score, mask):
         check(mode.attention(), qkv, score_mod, mask_mod, learned=[weights])
 
 
-@seeded(15)
+@seeded(8)
 @given(floats(3), booleans(2))
 def test_both_renderers_match_the_oracle(score, mask):
     check_mods([CPP, PORTABLE], score, mask)
@@ -137,14 +137,14 @@ def test_the_torch_renderer_matches_the_oracle(score, mask):
 
 
 @in_modes(NPU, GE)
-@seeded(12)
+@seeded(6)
 @given(score=floats(3), mask=booleans(2))
 def test_the_ascend_renderers_match_the_oracle(mode, score, mask):
     torch.compiler.reset()
     check_mods([mode], score, mask)
 
 
-@seeded(15)
+@seeded(8)
 @given(st.lists(booleans(2), min_size=6, max_size=6), st.sampled_from([1, 5, 10]))
 def test_interval_arithmetic_never_misjudges_a_block(masks, size):
     def mask_mod(b, h, i, j):

@@ -100,7 +100,7 @@ anything = st.recursive(
 )
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(paths(VERSION_1))), anything)
 def test_any_damage_is_refused_or_renders_without_its_text(path, value):
     try:

@@ -30,7 +30,8 @@ def test_data_ptr_is_where_the_values_are_and_new_memory_is_nan(npu):
     tensor = torch.tensor([1.5, 2.5], device=npu)
     assert list((ctypes.c_float * 2).from_address(tensor.data_ptr())) == [1.5, 2.5]
     torch.npu.empty_cache()
-    assert torch.empty(2**24, device=npu).isnan().all()
+    more_than_is_cached = torch.npu.memory_reserved() // 4 + 2**20
+    assert torch.empty(more_than_is_cached, device=npu)[::1000].isnan().all()
 
 
 @pytest.mark.parametrize(
