@@ -3,7 +3,8 @@ PIP_OPTIONS ?= --quiet
 BIN := .venv/bin
 # With torch_npu installed but no CANN a plain `import torch` fails, so it has its own environment.
 NPU_BIN := .venv-npu/bin
-PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal
+PYTEST := pytest -q --maxprocesses 4
+NPU_WORKERS ?= auto
 SYSTEM := $(shell uname -s)
 
 .PHONY: demo test test-cpu test-npu lint bench
@@ -22,13 +23,13 @@ endif
 test: test-cpu test-npu
 
 test-cpu: .venv/dev.stamp
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -n auto --dist worksteal
 
 OFF_LINUX := Leaving out the simulated Ascend: torch_npu is only published for Linux.
 
 ifeq ($(SYSTEM),Linux)
 test-npu: .venv-npu/test.stamp
-	$(NPU_BIN)/$(PYTEST) -m npu
+	$(NPU_BIN)/$(PYTEST) -n $(NPU_WORKERS) -m npu
 else
 test-npu:
 	@echo "$(OFF_LINUX)"

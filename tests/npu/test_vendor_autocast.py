@@ -56,11 +56,15 @@ def op_named(name):
 
 @contextlib.contextmanager
 def intercepted(names, active):
-    """Puts `record` at the dispatch key that comes after autocast."""
+    """Puts `record` at Tracer, the dispatch key after autocast.
+
+    A Python kernel cannot be taken back from a key that already had one, as Autograd may.
+    """
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in names.split():
-            library.impl(name, record, "AutogradPrivateUse1", allow_override=True)
-        with torch.autocast("npu", dtype=active):
+            library.impl(name, record, "Tracer", allow_override=True)
+        tracer = torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse("Tracer"))
+        with torch.autocast("npu", dtype=active), tracer:
             yield
 
 

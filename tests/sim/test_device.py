@@ -1,6 +1,7 @@
 """The device as a program sees it: memory, randomness, streams, and what it refuses."""
 
 import ctypes
+import gc
 import io
 import threading
 
@@ -246,6 +247,7 @@ class TestCounters:
     def test_peak_bytes_is_the_rise_and_leaves_the_allocators_own_peak(self, npu):
         megabyte = torch.ones(2**18, device=npu)
         torch.empty(2**24, device=npu)
+        gc.collect()  # garbage that is freed inside the block would lower the peak
         users_peak = torch.npu.max_memory_allocated()
         with sim.counters() as counted:
             (megabyte + 1).exp().sum()

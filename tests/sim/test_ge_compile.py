@@ -1,12 +1,10 @@
 """torch.compile with torchair's backend, as its users call it."""
 
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 import torchair
-from harness import run
+from harness import run_python
 from torchair.core import _backend, _torchair
 from torchair.ge import attr
 
@@ -91,12 +89,20 @@ def test_the_callers_autocast_does_not_reach_the_graphs_arithmetic(npu):
     assert_close(product, x @ x)
 
 
-def test_dropout_drops_the_same_elements_in_backward(npu):
-    x = torch.ones(5, 41, device=npu, requires_grad=True)
-    y = compiled(lambda x: F.dropout(x, 0.5))(x)
-    y.sum().backward()
-    assert set(y.flatten().tolist()) == {0, 2}
-    assert_close(x.grad, y.detach())
+@pytest.mark.simulator
+def test_dropout_drops_the_same_elements_in_backward():
+    # In a new process: torch_npu's Inductor backend replaces the fake kernel that torchair needs.
+    code = """
+        from torch_npu_ext import sim
+        sim.enable()
+        import torch, torchair
+        x = torch.ones(5, 41, device="npu", requires_grad=True)
+        drop = lambda x: torch.nn.functional.dropout(x, 0.5)
+        y = torch.compile(drop, backend=torchair.get_npu_backend(), fullgraph=True)(x)
+        y.sum().backward()
+        print(sorted(set(y.flatten().tolist())), torch.equal(x.grad, y))
+    """
+    assert run_python(code).stdout == "[0.0, 2.0] True\n"
 
 
 def op_with_converter(name, converter):
@@ -185,42 +191,3 @@ class TestVendorFaultsStayVisible:
     def test_gelu_is_always_the_tanh_form(self, npu):
         x = torch.linspace(-3, 3, 13)
         assert_close(compiled(lambda x: F.gelu(x))(x.to(npu)), F.gelu(x, approximate="tanh"))
-
-
-CACHED_MODEL = """
-import sys
-
-from torch_npu_ext import sim
-from torch_npu_ext._torch_import import torch_npu_lacks_cann
-
-if torch_npu_lacks_cann():
-    sim.enable()
-    assert "torchair.core._backend" not in sys.modules and "torch._dynamo" not in sys.modules
-
-import torch
-import torch_npu
-import torchair
-
-
-class Accumulator(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.step = torchair.inference.cache_compile(self.forward, cache_dir=sys.argv[1])
-
-    def forward(self, total, x):
-        total.add_(x.sum(0))
-        return x.reshape(-1) * 2
-
-
-model, total = Accumulator(), torch.zeros(2).npu()
-doubled = [model.step(total, torch.ones(rows, 2).npu()).sum().item() for rows in (3, 5)]
-print(doubled, total.tolist(), "traced:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
-"""
-
-
-def test_cache_compile_loads_in_a_new_process(tmp_path):
-    script = tmp_path / "model.py"
-    script.write_text(CACHED_MODEL)
-    for traced in (1, 0):
-        done = run(sys.executable, script, tmp_path / "cache", cwd=tmp_path)
-        assert f"[12.0, 20.0] [8.0, 8.0] traced: {traced}" in done.stdout

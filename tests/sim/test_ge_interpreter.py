@@ -1,5 +1,6 @@
 """Every row of the GE op table against eager torch, and the interpreter's rules on small graphs."""
 
+import gc
 import math
 from types import SimpleNamespace
 
@@ -597,6 +598,7 @@ def test_counters_see_each_node_and_the_live_intermediates(npu):
 
     x = torch.ones(1024, device=npu)
     graph = load(build, [x], [x.dtype])
+    gc.collect()  # garbage that is freed inside the block would lower the peak
     with sim.counters() as counted:
         graph.compile()
         graph.run([x])

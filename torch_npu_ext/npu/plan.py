@@ -92,7 +92,9 @@ def make_plan(call: AttentionCall, hints: Hints, pairs: Pairs, extra_depth: int 
         and batches <= 65536
         and keys <= 262144
     )
-    sparse = None if affine.has_bias or not bands else _sparse_mode(bands, batches, queries, keys)
+    sparse = None
+    if bands and not (obstacle or affine.has_bias):
+        sparse = _sparse_mode(bands, batches, queries, keys)
     if decodes and sparse is not None and sparse.sparse_mode:
         sparse = None  # with one query, the inference op ignores its mode
     has_empty_rows = sparse is not None and not all(
