@@ -11,7 +11,7 @@ from torch_npu_ext.meta import flex_attention as meta
 from torch_npu_ext.meta.flex_attention import Arguments
 from torch_npu_ext.ops import ascend, ascend_converters
 from torch_npu_ext.ops.library import LIBRARY, define, register_autocast, register_converter
-from torch_npu_ext.ops.routes import KERNELS, check_route, plan_route
+from torch_npu_ext.ops.routes import KERNELS, Route, plan_route
 from torch_npu_ext.portable.tiles import row_terms
 
 _ARGUMENTS = (
@@ -21,11 +21,18 @@ _ARGUMENTS = (
 )
 
 
+def _check_route_of_empty_call(args: Arguments) -> None:
+    """Nothing runs, but a forced route must still exist for the device."""
+    device = args.query.device
+    on_npu = Route("fused", "there are no scores to compute") if device.type == "npu" else None
+    plan_route(device, args.route, best_on_npu=on_npu)
+
+
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     args = Arguments(*arguments)
     call = meta.checked_call(args)
     if 0 in call.extents:
-        check_route(args.route)
+        _check_route_of_empty_call(args)
         out, lse, row_max, row_sum = meta.empty_results(call.query, call.value)
         return out.zero_(), lse.fill_(-torch.inf), row_max.fill_(-torch.inf), row_sum.zero_()
     if (device := call.query.device).type == "npu":
@@ -50,6 +57,7 @@ def _backward_kernel(
         args, (grad_out, out), (grad_lse, row_max, row_sum), differentiated
     )
     if 0 in call.extents:
+        _check_route_of_empty_call(args)
         query, key, value, tensors = meta.empty_gradients(args, differentiated)
         return query.zero_(), key.zero_(), value.zero_(), [tensor.zero_() for tensor in tensors]
     upstream = (grad_out, grad_lse, out, row_max, row_sum)

@@ -27,14 +27,6 @@ class Route(NamedTuple):
             )
 
 
-def check_route(requested: str) -> None:
-    if requested != AUTO and requested not in ROUTES:
-        raise ValueError(
-            f"flex_attention: kernel_options['route'] is {requested!r}. "
-            f"Choose one of {', '.join(map(repr, ROUTES))}, or leave it out."
-        )
-
-
 def plan_route(
     device: torch.device,
     requested: str,
@@ -42,7 +34,11 @@ def plan_route(
     best_on_npu: Route | None = None,
 ) -> Route:
     """`outside` says how a mod leaves the closed set, if one does."""
-    check_route(requested)
+    if requested != AUTO and requested not in ROUTES:
+        raise ValueError(
+            f"flex_attention: kernel_options['route'] is {requested!r}. "
+            f"Choose one of {', '.join(map(repr, ROUTES))}, or leave it out."
+        )
     if requested == "portable":
         return Route("portable", "kernel_options asks for it")
     route = best_on_npu or _best_route(device, outside)

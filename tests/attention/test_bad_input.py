@@ -123,6 +123,15 @@ def test_a_length_beyond_the_limit_is_refused(mode):
         mode.compile(attend)(x)
 
 
+@every_route
+def test_a_route_of_another_device_is_refused_even_with_nothing_to_compute(mode):
+    other = mode._replace(route="fused" if mode.device == "cpu" else "cpp")
+    with pytest.raises(
+        ValueError, match=f"cannot serve this call: the tensors are on {mode.device}"
+    ):
+        other.attention()(x[:0], x[:0], x[:0])
+
+
 def test_a_python_if_is_explained_under_compile_too():
     with pytest.raises(TypeError, match=r"torch\.where"):
         torch.compile(ext.flex_attention, backend="aot_eager")(
