@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from torch_npu_ext.bench.attention import COMPILED_FLEX, OURS, Measurement, Problem, Setup
+from torch_npu_ext.bench.attention import OURS, Measurement, Problem, Setup
 from torch_npu_ext.bench.timing import Timing
 from torch_npu_ext.jit.cache import FOLDER_VARIABLE
 
@@ -34,8 +35,10 @@ def _first_call(
     return seconds, problem.checked_error(implementation, results), problem.route_of(implementation)
 
 
-def measure_first_call(name: str, setup: Setup, rounds: int) -> list[Measurement]:
-    samples: dict[str, list[tuple[float, float, str]]] = {OURS: [], COMPILED_FLEX: []}
+def measure_first_call(
+    name: str, setup: Setup, peers: Sequence[str], rounds: int
+) -> list[Measurement]:
+    samples: dict[str, list[tuple[float, float, str]]] = {who: [] for who in (OURS, *peers)}
     for _ in range(rounds):
         for implementation, taken in samples.items():
             with (
@@ -45,6 +48,9 @@ def measure_first_call(name: str, setup: Setup, rounds: int) -> list[Measurement
                 arguments = (name, setup, implementation, torch.get_num_threads(), caches)
                 taken.append(process.submit(_first_call, *arguments).result())
     return [
-        Measurement(name, "first_call", who, Timing.of([s[0] for s in taken]), *taken[-1][1:])
+        Measurement(
+            *(name, "first_call", who, setup, torch.get_num_threads()),
+            *(Timing.of([sample[0] for sample in taken]), *taken[-1][1:]),
+        )
         for who, taken in samples.items()
     ]

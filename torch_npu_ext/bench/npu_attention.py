@@ -52,7 +52,7 @@ class _Contender:
 
     def __init__(self, problem: Problem, implementation: str, mode: str, mask: str) -> None:
         self.problem, self.implementation, self.mode = problem, implementation, mode
-        _, heads, length, _, _ = problem.setup
+        _, heads, length = problem.setup[:3]
         score_mod, mask_mod, _ = VARIANTS[problem.name](heads, length, "npu")
         self.mask = mask if mask_mod else ""
         self.inputs = [t.detach().to("npu").requires_grad_(t.requires_grad) for t in problem.inputs]
@@ -150,7 +150,7 @@ def _with_peak(contender: _Contender) -> tuple[list[Tensor], Cost]:
 
 def _visible_block_pairs(problem: Problem) -> int:
     """The pairs in those blocks of the mask that hold a visible one."""
-    batch, heads, length, _, _ = problem.setup
+    batch, heads, length = problem.setup[:3]
     if (mask := problem.block_mask) is None:
         return batch * heads * length * length
     side = mask.BLOCK_SIZE[0]

@@ -1,4 +1,4 @@
-"""Measurements as a table, CSV or JSON. The columns are described in docs/benchmarks.md."""
+"""Measurements as a table, Markdown, CSV or JSON. docs/benchmarks.md describes the columns."""
 
 import csv
 import io
@@ -14,11 +14,20 @@ from rich import box
 from rich.table import Table
 
 from torch_npu_ext.bench.attention import OURS, Measurement, Setup
+from torch_npu_ext.bench.comparison import (
+    Comparison,
+    captions,
+    comparisons,
+    peers_in,
+    shape_words,
+)
+from torch_npu_ext.bench.limits import Limits
 from torch_npu_ext.bench.npu_attention import NpuMeasurement
 from torch_npu_ext.bench.timing import Timing
 from torch_npu_ext.jit.toolchain import host_instruction_set
 
 FORMAT_VERSION = 1
+_SHAPE_COLUMNS = ("batch", "heads", "length", "head_dim", "dtype")
 
 
 def cpu_name() -> str:
@@ -27,6 +36,10 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def machine_name() -> str:
+    return f"{cpu_name()}, {host_instruction_set()}, {torch.get_num_threads()} threads"
 
 
 def record(measured: Measurement | NpuMeasurement, setup: Setup) -> dict[str, Any]:
@@ -40,7 +53,7 @@ def record(measured: Measurement | NpuMeasurement, setup: Setup) -> dict[str, An
         "route": measured.route,
         **dict(zip(Timing._fields, times, strict=True)),
         "error": float(f"{measured.error:.2e}"),
-        **setup._asdict(),
+        **{name: getattr(setup, name) for name in _SHAPE_COLUMNS},
         "cpu": cpu_name(),
         "instruction_set": host_instruction_set(),
         "threads": torch.get_num_threads(),
@@ -48,8 +61,23 @@ def record(measured: Measurement | NpuMeasurement, setup: Setup) -> dict[str, An
     }
 
 
-def records(measurements: Sequence[Measurement], setup: Setup) -> list[dict[str, Any]]:
-    return [record(measured, setup) for measured in measurements]
+def records(measurements: Sequence[Measurement]) -> list[dict[str, Any]]:
+    return [
+        {
+            **record(measured, measured.setup),
+            "threads": measured.threads,
+            "kv_heads": measured.setup.key_shape[1],
+            "queries": measured.setup.query_shape[2],
+            **_limit_columns(measured.limits),
+        }
+        for measured in measurements
+    ]
+
+
+def _limit_columns(limits: Limits | None) -> dict[str, float | None]:
+    if limits is None:
+        return dict.fromkeys(Limits._fields)
+    return {name: float(f"{value:.4g}") for name, value in limits._asdict().items()}
 
 
 def as_json(rows: Sequence[dict[str, Any]]) -> str:
@@ -65,37 +93,78 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def heading(phase: str, setup: Setup, machine: str) -> str:
-    shape = "B{} H{} S{} D{} {}".format(*setup)
-    return f"{phase.replace('_', ' ')}, {shape}, on {machine}"
+    return f"{phase.replace('_', ' ')}, {' '.join(shape_words(setup))}, on {machine}"
 
 
-def as_table(measurements: Sequence[Measurement], setup: Setup) -> Table:
-    by_name = {(m.variant, m.implementation): m for m in measurements}
-    peers = sorted({m.implementation for m in measurements} - {OURS})
-    machine = f"{cpu_name()}, {host_instruction_set()}, {torch.get_num_threads()} threads"
+def as_table(measurements: Sequence[Measurement]) -> Table:
+    rows = comparisons(measurements)
+    caption = (
+        "Median ms ± half the interquartile range. (2.00x): npu_ext is twice as fast.\n"
+        "error: the largest against the reference, relative to the largest value."
+    )
+    if rates := _rates(rows):
+        caption += f"\nmatmul, memory: the share that npu_ext reaches of {rates}."
     table = Table(
-        title=heading(measurements[0].phase, setup, machine),
-        caption="Median ms ± half the interquartile range. (2.00x): npu_ext is twice as fast.\n"
-        "error: the largest against float64, relative to the largest value.",
+        title=f"{captions(rows)[0]}, on {machine_name()}",
+        caption=caption,
         box=box.SIMPLE_HEAD,
         collapse_padding=True,
         min_width=78,
     )
-    for name in ("variant", "route", "error", OURS, *peers):
+    checks = [["route", "error"], *([r.ours.route, f"{r.ours.error:.0e}"] for r in rows), ["", ""]]
+    header, *body = (
+        [label, *check, *figures]
+        for (label, *figures), check in zip(_cells(rows), checks, strict=False)
+    )
+    for name in header:
         table.add_column(name, justify="left" if name in ("variant", "route") else "right")
-    speedups: dict[str, list[float]] = {peer: [] for peer in peers}
-    for ours in (m for m in measurements if m.implementation == OURS):
-        cells = [ours.variant, ours.route, f"{ours.error:.0e}", timing_cell(ours.timing)]
-        for peer in peers:
-            if theirs := by_name.get((ours.variant, peer)):
-                speedups[peer].append(theirs.timing.median_ms / ours.timing.median_ms)
-                cells.append(f"{timing_cell(theirs.timing)} ({speedups[peer][-1]:.2f}x)")
-            else:
-                cells.append("-")
+    for cells in body:
         table.add_row(*cells)
-    means = [f"({statistics.geometric_mean(speedups[peer]):.2f}x)" for peer in peers]
-    table.add_row("geomean", "", "", "", *means)
     return table
+
+
+def as_markdown(measurements: Sequence[Measurement]) -> str:
+    rows = comparisons(measurements)
+    header, *body = (f"| {' | '.join(cells)} |" for cells in _cells(rows))
+    rule = "|---|" + "--:|" * (header.count("|") - 2)
+    rates = f" The limits are {text}." if (text := _rates(rows)) else ""
+    return "\n".join([f"In ms: {captions(rows)[0]}.{rates}", "", header, rule, *body, ""])
+
+
+def _rates(rows: Sequence[Comparison]) -> str:
+    limits = [row.ours.limits for row in rows if row.ours.limits]
+    if not limits:
+        return ""
+    matmul = statistics.median(each.matmul_gflop_per_s for each in limits)
+    read = statistics.median(each.read_gb_per_s for each in limits)
+    return f"{matmul:.0f} GFLOP/s and {read:.0f} GB/s"
+
+
+def _cells(rows: Sequence[Comparison]) -> list[list[str]]:
+    """The header, the rows, and the mean if they are variants of one problem."""
+    peers = peers_in(rows)
+    limit_names = ["matmul", "memory"] if _rates(rows) else []
+    lines = [["variant", OURS, *peers, *limit_names]]
+    for label, row in zip(captions(rows)[1], rows, strict=True):
+        cells = [label, timing_cell(row.ours.timing)]
+        for peer in peers:
+            theirs = row.peers.get(peer)
+            cells += [
+                f"{timing_cell(theirs.timing)} {_factor(row.speedup(peer))}" if theirs else "-"
+            ]
+        if limits := row.ours.limits:
+            times_ms = (limits.matmul_limit_ms, limits.memory_limit_ms)
+            cells += [f"{limit_ms / row.ours.timing.median_ms:.0%}" for limit_ms in times_ms]
+        lines.append(cells)
+    if len({(row.ours.phase, row.ours.setup) for row in rows}) == 1:
+        speedups = [[row.speedup(peer) for row in rows if peer in row.peers] for peer in peers]
+        means = [_factor(statistics.geometric_mean(each)) for each in speedups]
+        lines.append(["geomean", "", *means, *[""] * len(limit_names)])
+    return lines
+
+
+def _factor(speedup: float) -> str:
+    return f"({speedup:.2f}x)" if speedup >= 0.5 else f"(1/{1 / speedup:.1f})"
 
 
 def timing_cell(timing: Timing) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,11 @@ def _documents(count: int, heads: int, length: int, device: str) -> Variant:
     return Variant(mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (i >= j))
 
 
+def _prefix(heads: int, length: int, device: str) -> Variant:
+    prefix = length // 4
+    return Variant(mask_mod=lambda b, h, i, j: (j < prefix) | (i >= j))
+
+
 def _alibi(heads: int, length: int, device: str) -> Variant:
     slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1) / heads).to(device)
     return Variant(score_mod=lambda score, b, h, i, j: score - slopes[h] * (i - j).abs())
@@ -52,11 +57,26 @@ VARIANTS: dict[str, Callable[[int, int, str], Variant]] = {
     "window": lambda *_: Variant(mask_mod=_window),
     "documents": functools.partial(_documents, 8),
     "documents16": functools.partial(_documents, 16),
+    "prefix": _prefix,
     "alibi": _alibi,
     "softcap": lambda *_: Variant(score_mod=_soft_cap, is_additive=False),
 }
-# Published means are over these six, so a new variant does not join them.
-CPU_VARIANTS = ("full", "causal", "window", "documents", "alibi", "softcap")
+# Published means are over these seven, so a new variant does not join them.
+CPU_VARIANTS = ("full", "causal", "window", "documents", "prefix", "alibi", "softcap")
+
+
+def from_position(variant: Variant, first: int) -> Variant:
+    """The variant for queries that begin at position `first` of the sequence."""
+
+    def shifted(mod: Mod | None, wrapper: Mod) -> Mod | None:
+        return wrapper if mod and first else mod
+
+    score: Any = variant.score_mod
+    mask: Any = variant.mask_mod
+    return variant._replace(
+        score_mod=shifted(score, lambda s, b, h, i, j: score(s, b, h, i + first, j)),
+        mask_mod=shifted(mask, lambda b, h, i, j: mask(b, h, i + first, j)),
+    )
 
 
 def _indices(heads: int, queries: Tensor, length: int) -> tuple[Tensor, ...]:
@@ -64,10 +84,16 @@ def _indices(heads: int, queries: Tensor, length: int) -> tuple[Tensor, ...]:
     return head[:, :1], head, queries.view(-1, 1), torch.arange(length)
 
 
-def sdpa_arguments(variant: Variant, query: Tensor) -> dict[str, Any]:
+def mask_strips(mask_mod: Mod, queries: int, length: int, height: int) -> Iterator[Tensor]:
+    """The dense mask, `height` rows at a time. No variant's mask depends on batch or head."""
+    for rows in torch.arange(queries).split(height):
+        yield mask_mod(*_indices(1, rows, length))
+
+
+def sdpa_arguments(variant: Variant, query: Tensor, key: Tensor) -> dict[str, Any]:
     """The fastest way to ask SDPA for an additive variant."""
-    _, heads, length, _ = query.shape
-    indices = _indices(heads, torch.arange(length), length)
+    _, heads, queries, _ = query.shape
+    indices = _indices(heads, torch.arange(queries), key.shape[2])
     if variant.mask_mod is _causal:
         return {"is_causal": True}
     if variant.score_mod:
@@ -79,19 +105,24 @@ def sdpa_arguments(variant: Variant, query: Tensor) -> dict[str, Any]:
     return {}
 
 
-def reference(variant: Variant, inputs: list[Tensor], grad_out: Tensor | None) -> list[Tensor]:
-    """The output, then the three gradients if `grad_out` is given."""
+def reference(
+    variant: Variant, inputs: list[Tensor], grad_out: Tensor | None, queries: Tensor
+) -> list[Tensor]:
+    """The output for these queries, then the three gradients if `grad_out` is given."""
     query, key, value = (t.detach().double().requires_grad_(grad_out is not None) for t in inputs)
-    _, heads, length, depth = query.shape
+    batch, heads, _, depth = query.shape
+    _, kv_heads, length, _ = key.shape
     parts = []
-    for rows in torch.arange(length).split(256):
+    for rows in queries.split(256):
         indices = _indices(heads, rows, length)
-        scores = query[:, :, rows] @ key.mT / math.sqrt(depth)
+        scores = query[:, :, rows].reshape(batch, kv_heads, -1, depth) @ key.mT / math.sqrt(depth)
+        scores = scores.view(batch, heads, -1, length)
         if variant.score_mod:
             scores = variant.score_mod(scores, *indices)
         if variant.mask_mod:
             scores = scores.masked_fill(~variant.mask_mod(*indices), -math.inf)
-        out = scores.softmax(-1) @ value
+        out = scores.softmax(-1).view(batch, kv_heads, -1, length) @ value
+        out = out.view(batch, heads, -1, depth)
         if grad_out is not None:
             out.backward(grad_out[:, :, rows].double())
         parts.append(out.detach())

@@ -3,24 +3,19 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 import click
 import torch
+from click.core import ParameterSource
 from rich.console import Console
 
 from torch_npu_ext.bench import npu, npu_attention, npu_report, report
-from torch_npu_ext.bench.attention import (
-    COMPILED_FLEX,
-    SDPA,
-    TOLERANCES,
-    Measurement,
-    Problem,
-    Setup,
-    WrongResult,
-    measure,
-)
-from torch_npu_ext.bench.first_call import measure_first_call
+from torch_npu_ext.bench.attention import TOLERANCES, Measurement, Problem, Setup, WrongResult
+from torch_npu_ext.bench.chart import draw_chart, why_no_chart
+from torch_npu_ext.bench.language_model import DEFAULT_MODEL, ModelMissing
+from torch_npu_ext.bench.suites import PHASES, SUITES, Case
 from torch_npu_ext.bench.variants import CPU_VARIANTS, VARIANTS
 from torch_npu_ext.cli.bench_afd import afd
 from torch_npu_ext.cli.bench_models import models
@@ -31,6 +26,8 @@ _POSITIVE = click.IntRange(min=1)
 _DEFAULT = Setup()
 # The vendor's attention ops are made for 16 bits.
 _NPU_DEFAULT = Setup(length=4096, dtype="bfloat16")
+_PEERS = sorted({peer for phase in PHASES.values() for peer in (*phase.peers, *phase.other_peers)})
+_SHAPE_OPTIONS = ("batch", "heads", "kv_heads", "length", "queries", "head_dim", "dtype")
 
 
 @click.group(commands=[afd, models])
@@ -40,6 +37,14 @@ def bench() -> None:
 
 @bench.command()
 @click.option(
+    "--suite",
+    "suites",
+    type=click.Choice(list(SUITES)),
+    multiple=True,
+    help="The cases of a published table, in place of variant, phase and shape. "
+    "Repeat it for several.",
+)
+@click.option(
     "--variant",
     "variants",
     type=click.Choice(list(VARIANTS)),
@@ -48,10 +53,20 @@ def bench() -> None:
 )
 @click.option(
     "--phase",
-    type=click.Choice(["forward", "forward_backward", "first_call"]),
-    help="first_call times a new mod in a new process, compilation included.  "
+    type=click.Choice(list(PHASES)),
+    help="first_call times a new mod in a new process, compilation included; block_mask times "
+    "create_block_mask; model times prefill and decoding.  "
     "[default: forward; npu: forward_backward]",
 )
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice(_PEERS),
+    multiple=True,
+    help="What ours is compared with. one_thread and tenth_length are ours again. "
+    "Repeat it for several.  [default: compiled_flex and sdpa, where they can run]",
+)
+@click.option("--model", help=f"For --phase model: a name or a folder.  [default: {DEFAULT_MODEL}]")
 @click.option(
     "--device",
     type=click.Choice(["cpu", "npu"]),
@@ -75,74 +90,145 @@ def bench() -> None:
 )
 @click.option("--batch", type=_POSITIVE, default=_DEFAULT.batch)
 @click.option("--heads", type=_POSITIVE, default=_DEFAULT.heads)
+@click.option("--kv-heads", type=_POSITIVE, help="[default: as --heads]")
 @click.option("--length", type=_POSITIVE, help="[default: 2048; npu: 4096]")
+@click.option("--queries", type=_POSITIVE, help="Only the last so many positions, as in decoding.")
 @click.option("--head-dim", type=_POSITIVE, default=_DEFAULT.head_dim)
 @click.option(
     "--dtype", type=click.Choice(list(TOLERANCES)), help="[default: float32; npu: bfloat16]"
 )
 @click.option("--threads", type=_POSITIVE, help="[default: torch's]")
-@click.option("--rounds", type=_POSITIVE, help="Samples of each.  [default: 21; first_call: 1]")
-@click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")
+@click.option(
+    "--rounds", type=_POSITIVE, help="Samples of each.  [default: 21; first_call: 1; model: 5]"
+)
+@click.option(
+    "--format", "form", type=click.Choice(["table", "markdown", "csv", "json"]), default="table"
+)
 @click.option("--output", type=click.File("w", "utf-8", lazy=True), default="-", help="A file.")
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also draw the first table, into a .svg, .png or .pdf file.",
+)
 def attention(
+    suites: tuple[str, ...],
     variants: tuple[str, ...],
     phase: str | None,
+    peers: tuple[str, ...],
+    model: str | None,
     device: str,
     modes: tuple[str, ...],
     masks: tuple[str, ...],
-    batch: int,
-    heads: int,
-    length: int | None,
-    head_dim: int,
-    dtype: str | None,
     threads: int | None,
     rounds: int | None,
     form: str,
     output: TextIO,
+    chart: Path | None,
+    **shape: Any,
 ) -> None:
     """Compare flex_attention with torch's: compiled, and SDPA, on the CPU; eager on an NPU."""
     if threads:
         torch.set_num_threads(threads)
     default = _NPU_DEFAULT if device == "npu" else _DEFAULT
-    setup = Setup(batch, heads, length or default.length, head_dim, dtype or default.dtype)
-    measurements: Sequence[Any]
+    setup = default._replace(**{name: size for name, size in shape.items() if size is not None})
     if device == "npu":
+        _refuse("--device npu", "suites", "peers", "model", "kv_heads", "queries", "chart")
+        if form == "markdown":
+            raise click.UsageError("--device npu has no --format markdown. Use table, csv or json.")
         measurements, wrong = _on_npu(variants, phase, setup, modes, masks, rounds)
-    elif modes or masks:
-        raise click.UsageError("--mode and --mask choose how ours runs on npu. Add --device npu.")
+        if measurements and form == "table":
+            Console(file=output, width=100).print(npu_report.as_table(measurements, setup))
+        elif measurements:
+            _write_records(npu_report.records(measurements, setup), form, output)
     else:
-        measurements, wrong = _on_cpu(variants, phase, setup, rounds)
-    layout = npu_report if device == "npu" else report
-    if measurements and form == "table":
-        Console(file=output, width=100).print(layout.as_table(measurements, setup))
-    elif measurements:
-        rows = layout.records(measurements, setup)
-        output.write(report.as_csv(rows) if form == "csv" else report.as_json(rows))
+        if modes or masks:
+            raise click.UsageError(
+                "--mode and --mask choose how ours runs on npu. Add --device npu."
+            )
+        if chart and (reason := why_no_chart(chart)):
+            raise click.UsageError(f"--chart {chart}: {reason}")
+        if suites:
+            _refuse("--suite", "variants", "phase", "model", *_SHAPE_OPTIONS)
+            cases = {name: SUITES[name] for name in suites}
+        else:
+            cases = {"": _cases(variants, phase or "forward", model, setup)}
+        cases = {name: [_as_asked(c, peers, rounds) for c in own] for name, own in cases.items()}
+        tables, wrong = _on_cpu(cases)
+        _write_tables(tables, form, output)
+        if chart and tables:
+            draw_chart(chart, next(iter(tables.values())))
     if wrong:
         raise click.ClickException("\n".join(wrong))
 
 
-def _on_cpu(
-    variants: Sequence[str], phase: str | None, setup: Setup, rounds: int | None
-) -> tuple[list[Measurement], list[str]]:
-    """The measurements, and a message for each wrong result."""
+def _refuse(chosen: str, *names: str) -> None:
+    """Options that `chosen` leaves without effect."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        name = option.name or ""
+        if name in names and context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.opts[0]} does not go with {chosen}. Leave one out.")
+
+
+def _cases(variants: Sequence[str], phase: str, model: str | None, setup: Setup) -> list[Case]:
+    if phase == "model":
+        _refuse("--phase model", "variants", "heads", "kv_heads", "queries", "head_dim")
+        return [Case(model or DEFAULT_MODEL, setup, phase)]
+    if model:
+        raise click.UsageError("--model names the model to time. Add --phase model.")
+    if setup.heads % setup.key_shape[1]:
+        raise click.UsageError(f"--kv-heads is {setup.kv_heads}. Use a divisor of {setup.heads}.")
+    if setup.query_shape[2] > setup.length:
+        raise click.UsageError(f"--queries is {setup.queries}. Use at most {setup.length}.")
+    usable = list(VARIANTS)
+    if phase == "block_mask":
+        usable = [name for name, make in VARIANTS.items() if make(1, 1, "cpu").mask_mod]
+    if maskless := [name for name in variants if name not in usable]:
+        raise click.UsageError(f"{maskless[0]} has no mask. Use one of {', '.join(usable)}.")
+    names = dict.fromkeys(variants or CPU_VARIANTS)
+    return [Case(name, setup, phase) for name in names if name in usable]
+
+
+def _as_asked(case: Case, peers: Sequence[str], rounds: int | None) -> Case:
+    possible = (*PHASES[case.phase].peers, *PHASES[case.phase].other_peers)
+    if impossible := [peer for peer in peers if peer not in possible]:
+        raise click.UsageError(
+            f"--peer {impossible[0]} cannot run {case.phase}. Use {' or '.join(possible)}."
+        )
+    return case._replace(peers=tuple(peers) or case.peers, rounds=rounds or case.rounds)
+
+
+def _on_cpu(suites: dict[str, list[Case]]) -> tuple[dict[str, list[Measurement]], list[str]]:
+    """Each suite's measurements, and a message for each case that failed."""
     try:
         host_toolchain()
     except CompilerMissing as missing:
         raise click.ClickException(f"both sides need a C++ compiler, but {missing}.") from None
-    measurements: list[Measurement] = []
+    tables: dict[str, list[Measurement]] = {}
     wrong = []
-    for name in dict.fromkeys(variants or CPU_VARIANTS):
-        click.echo(f"Measuring {name}", err=True)
-        try:
-            if phase == "first_call":
-                measurements += measure_first_call(name, setup, rounds or 1)
-            else:
-                problem = Problem(name, setup, backward=phase == "forward_backward")
-                measurements += measure(problem, (COMPILED_FLEX, SDPA), rounds or 21)
-        except WrongResult as error:
-            wrong.append(str(error))
-    return measurements, wrong
+    for suite, cases in suites.items():
+        for case in cases:
+            click.echo(f"Measuring {case.variant}" + (f" of {suite}" if suite else ""), err=True)
+            try:
+                tables[suite] = [*tables.get(suite, ()), *case.measure()]
+            except (WrongResult, ModelMissing) as error:
+                wrong.append(str(error))
+    return tables, wrong
+
+
+def _write_tables(tables: dict[str, list[Measurement]], form: str, output: TextIO) -> None:
+    if form == "table":
+        for measurements in tables.values():
+            Console(file=output, width=120).print(report.as_table(measurements))
+    elif tables and form == "markdown":
+        output.write("\n".join(map(report.as_markdown, tables.values())))
+    elif tables:
+        rows = [{**row, "suite": name} for name in tables for row in report.records(tables[name])]
+        _write_records(rows, form, output)
+
+
+def _write_records(rows: Sequence[dict[str, Any]], form: str, output: TextIO) -> None:
+    output.write(report.as_csv(rows) if form == "csv" else report.as_json(rows))
 
 
 def _on_npu(
@@ -155,6 +241,8 @@ def _on_npu(
 ) -> tuple[list[npu_attention.NpuMeasurement], list[str]]:
     if phase == "first_call":
         raise click.UsageError("--phase first_call times the CPU's builds. Leave out --device npu.")
+    if phase in ("block_mask", "model"):
+        raise click.UsageError(f"--phase {phase} only runs on the CPU. Leave out --device npu.")
     open_npu()
     modes = list(dict.fromkeys(modes or [npu.EAGER]))
     masks = list(dict.fromkeys(masks or [npu_attention.OUR_MASK]))

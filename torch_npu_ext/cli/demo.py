@@ -10,11 +10,11 @@ from rich.console import Console
 
 from torch_npu_ext.bench import report
 from torch_npu_ext.bench.attention import EAGER_FLEX, SDPA, Problem, Setup, WrongResult, measure
+from torch_npu_ext.bench.language_model import DEFAULT_MODEL
 from torch_npu_ext.cli.demo_npu import generate_on_both
 from torch_npu_ext.cli.device import open_npu
 from torch_npu_ext.integrations.transformers import NAME, register_transformers
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VARIANTS = ("causal", "window", "documents", "alibi", "softcap")
 
 
@@ -63,7 +63,7 @@ def _compare_variants() -> None:
         ]
     except WrongResult as error:
         raise click.ClickException(str(error)) from None
-    Console().print(report.as_table(rows, setup))
+    Console().print(report.as_table(rows))
     click.echo("eager_flex is torch's, uncompiled. For the compiled one: npu-ext bench attention\n")
 
 

@@ -1,0 +1,202 @@
+import csv
+import functools
+import json
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from torch_npu_ext.bench import attention as bench
+from torch_npu_ext.bench import block_mask, limits, suites, timing
+from torch_npu_ext.bench.timing import Timing, time_interleaved
+from torch_npu_ext.cli.main import main
+
+SMALL = ["--length", "300", "--heads", "2", "--rounds", "2"]
+COLUMNS_OF_FORMAT_1 = [
+    "format_version",
+    "variant",
+    "phase",
+    "implementation",
+    "route",
+    "median_ms",
+    "lower_quartile_ms",
+    "upper_quartile_ms",
+    "error",
+    "batch",
+    "heads",
+    "length",
+    "head_dim",
+    "dtype",
+    "cpu",
+    "instruction_set",
+    "threads",
+    "torch",
+]
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(limits, "_MATMUL_SIDE", 32)
+    monkeypatch.setattr(limits, "_READ_BYTES", 4096)
+    monkeypatch.setattr(timing, "_SHORTEST_SAMPLE_S", 0)
+    # torch's side is still traced, but Inductor would take half a minute to build it.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    yield
+    limits.probes.cache_clear()
+
+
+def invoke(*arguments, status=0):
+    words = ["bench", "attention", *map(str, arguments)]
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def records(*arguments):
+    return json.loads(invoke(*arguments, "--format", "json").stdout)
+
+
+def columns(rows, *names):
+    return [tuple(row[name] for name in names) for row in rows]
+
+
+def test_csv_has_all_three_implementations_and_the_limits(tmp_path):
+    invoke(*SMALL, "--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert list(rows[0])[: len(COLUMNS_OF_FORMAT_1)] == COLUMNS_OF_FORMAT_1
+    assert [row["implementation"] for row in rows] == ["npu_ext", "compiled_flex", "sdpa"]
+    pairs = sum(min(seen, 256) for seen in range(1, 301))
+    for row in rows:
+        lower, median, upper, error, flop_limit, flop_rate, read_limit, read_rate = (
+            float(row[name])
+            for name in (
+                *("lower_quartile_ms", "median_ms", "upper_quartile_ms", "error"),
+                *("matmul_limit_ms", "matmul_gflop_per_s", "memory_limit_ms", "read_gb_per_s"),
+            )
+        )
+        assert 0 < lower <= median <= upper
+        assert 0 < error < 1e-5
+        assert flop_limit * flop_rate * 1e6 == pytest.approx(2 * pairs * 4 * 64, rel=2e-3)
+        assert read_limit * read_rate * 1e6 == pytest.approx(3 * 2 * 300 * 64 * 4, rel=2e-3)
+
+
+def test_every_variant_trains():
+    rows = records(*SMALL, "--phase", "forward_backward")
+    ours, sdpa = (
+        [row["variant"] for row in rows if row["implementation"] == name]
+        for name in ("npu_ext", "sdpa")
+    )
+    assert ours == ["full", "causal", "window", "documents", "prefix", "alibi", "softcap"]
+    assert sdpa == ours[:-1]
+
+
+def test_the_last_queries_of_grouped_heads():
+    shape = ("--heads", 4, "--kv-heads", 2, "--length", 40, "--queries", 3)
+    rows = records(*shape, "--variant", "full", "--peer", "sdpa", "--rounds", 1)
+    assert columns(rows, "heads", "kv_heads", "length", "queries") == [(4, 2, 40, 3)] * 2
+    flop, _ = bench.Problem("causal", bench.Setup(1, 1, 40, 8, queries=3)).work()
+    assert flop == (38 + 39 + 40) * 4 * 8
+
+
+def test_ours_is_its_own_peer_on_one_thread_and_at_a_tenth_of_the_length(monkeypatch):
+    seen = set()
+
+    def noting(query, *arguments, attend=bench.flex_attention):
+        seen.add((torch.get_num_threads(), query.shape[2]))
+        return attend(query, *arguments)
+
+    monkeypatch.setattr(bench, "flex_attention", noting)
+    peers = ("--peer", "one_thread", "--peer", "tenth_length")
+    rows = records(*SMALL, "--variant", "window", "--threads", 2, *peers)
+    assert columns(rows, "threads", "length") == [(2, 300), (1, 300), (2, 30)]
+    assert seen == {(2, 300), (1, 300), (2, 30)}
+
+
+@pytest.mark.parametrize("max_scores", [bench._MAX_REFERENCE_SCORES, 6000])
+def test_a_wrong_result_is_not_timed(monkeypatch, max_scores):
+    def spoils_the_last_row(*arguments, attend=bench.flex_attention):
+        return attend(*arguments).index_fill(2, torch.tensor(299), 1.0)
+
+    monkeypatch.setattr(bench, "_MAX_REFERENCE_SCORES", max_scores)
+    options = (*SMALL, "--variant", "full", "--peer", "sdpa")
+    invoke(*options)
+    monkeypatch.setattr(bench, "flex_attention", spoils_the_last_row)
+    result = invoke(*options, status=1)
+    assert "npu_ext is off by" in result.stderr
+    assert result.stdout == ""
+
+
+def test_block_masks_are_checked_and_timed(monkeypatch):
+    monkeypatch.setattr(block_mask, "compiled", lambda function: function)
+    options = ("--length", 300, "--rounds", 1, "--phase", "block_mask")
+    assert columns(records(*options), "variant", "implementation") == [
+        (variant, name)
+        for variant in ("causal", "window", "documents", "prefix")
+        for name in ("npu_ext", "compiled_flex")
+    ]
+    create = block_mask.create_block_mask
+    monkeypatch.setattr(
+        block_mask, "create_block_mask", lambda _, *sizes: create(lambda b, h, i, j: i < j, *sizes)
+    )
+    assert "npu_ext lists the wrong blocks" in invoke(*options, status=1).stderr
+
+
+def test_a_model_is_timed_in_prefill_and_decoding(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    options = ("--phase", "model", "--length", 20, "--rounds", 1, "--model")
+    rows = records(*options, tmp_path / "model")
+    assert columns(rows, "phase", "queries", "implementation", "kv_heads", "head_dim") == [
+        (*step, name, 2, 8)
+        for step in (("prefill", 20), ("decode", 1))
+        for name in ("npu_ext", "sdpa")
+    ]
+    assert "cannot load --model" in invoke(*options, tmp_path, status=1).stderr
+
+
+def test_suites_give_a_table_each_and_the_first_is_drawn(monkeypatch, tmp_path):
+    cases = [suites.Case("full", bench.Setup(heads=2, length=length)) for length in (8, 16)]
+    monkeypatch.setitem(suites.SUITES, "sizes", cases)
+    monkeypatch.setitem(suites.SUITES, "short", cases[:1])
+    options = ("--suite", "sizes", "--suite", "short", "--peer", "sdpa", "--rounds", 1)
+    text = invoke(*options, "--format", "markdown", "--chart", tmp_path / "chart.svg").stdout
+    cells = [line.split("|")[1].strip() for line in text.splitlines() if line.startswith("| ")]
+    assert cells == ["variant", "full S8", "full S16", "variant", "full", "geomean"]
+    for label in (">S16<", ">sdpa<", ">matmul limit<"):
+        assert label in (tmp_path / "chart.svg").read_text()
+    assert invoke(*options).stdout.count("GFLOP/s") == 2
+    assert [row["suite"] for row in records(*options)] == ["sizes"] * 4 + ["short"] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--suite short --length 8", "--length does not go with --suite"),
+        ("--device npu --queries 1", "--queries does not go with --device npu"),
+        ("--device npu --format markdown", "has no --format markdown"),
+        ("--device npu --phase model", "only runs on the CPU"),
+        ("--phase model --heads 2", "--heads does not go with --phase model"),
+        ("--model folder", "Add --phase model"),
+        ("--kv-heads 3", "Use a divisor of 8"),
+        ("--length 8 --queries 9", "Use at most 8"),
+        ("--phase block_mask --variant alibi", "alibi has no mask"),
+        ("--phase forward_backward --peer compiled_flex", "cannot run forward_backward"),
+        ("--chart chart.txt", "end the name with"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(options, message):
+    assert message in invoke(*options.split(), status=2).stderr
+
+
+def test_peers_take_turns():
+    order = []
+    timings = time_interleaved({name: lambda name=name: order.append(name) for name in "ab"}, 4)
+    turns = [
+        name for name, before in zip(order[2:], [None, *order[2:]], strict=False) if name != before
+    ]
+    assert turns == list("ababa")
+    assert set(timings) == {"a", "b"}
+    assert Timing.of([0.001, 0.002, 0.003, 0.004, 0.1]) == pytest.approx((3, 2, 4))
