@@ -49,7 +49,7 @@ class Arguments(NamedTuple):
 
     def with_hints(self, **flags: Any) -> "Arguments":
         """Only the Ascend routes read hints, so other devices' calls and programs carry none."""
-        if self.query.device.type != "npu":
+        if not is_on_npu(self.query):
             return self
         return self._replace(hints=str(parse_hints(self.hints)._replace(**flags)))
 
@@ -86,6 +86,10 @@ class AttentionCall(NamedTuple):
         """The numbers of batch entries, heads, queries and keys."""
         batches, heads, queries, _ = self.query.shape
         return batches, heads, queries, self.key.shape[2]
+
+
+def is_on_npu(tensor: Tensor) -> bool:
+    return not tensor.is_cpu and tensor.device.type == "npu"  # the name is slow to get
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -190,14 +194,14 @@ def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
     batches, heads, length, own_depth = tensor.shape
     depth = own_depth if depth is None else depth
     # torchair gives wrong values for a view of a result that is not contiguous.
-    if tensor.stride(1) < tensor.stride(2) and tensor.device.type != "npu":
+    if tensor.stride(1) < tensor.stride(2) and not is_on_npu(tensor):
         strides = (length * heads * depth, depth, heads * depth, 1)
         return tensor.new_empty_strided((batches, heads, length, depth), strides)
-    return tensor.new_empty((batches, heads, length, depth))
+    return tensor.new_empty(batches, heads, length, depth)
 
 
 def empty_results(query: Tensor, value: Tensor) -> Results:
-    lse = query.new_empty(query.shape[:3], dtype=compute_dtype(query.dtype))
+    lse = query.new_empty(*query.shape[:3], dtype=compute_dtype(query.dtype))
     out = empty_like_heads(query, value.shape[3])
     return Results(out, lse, torch.empty_like(lse), torch.empty_like(lse))
 

@@ -1,5 +1,6 @@
 """The planner: which kernels serve a call, and why."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch_npu_ext.portable import kernels as portable_kernels
 AUTO = "auto"
 ROUTES = ("cpp", "fused", "portable")
 KERNELS: dict[str, Any] = {"cpp": cpp_kernels, "portable": portable_kernels}
+_CPU = torch.device("cpu")
 
 
 class Route(NamedTuple):
@@ -55,11 +57,16 @@ def _best_route(device: torch.device, outside: str | None) -> Route:
     if outside:
         reason = f"{outside}, which is outside the closed set of scalar operations"
         return Route("portable", reason, "Rewrite the mod without it to get a fused kernel.")
-    if device.type != "cpu":
+    if device != _CPU and device.type != "cpu":  # the name is slow to get
         return Route("portable", f"there is no fused kernel for {device.type} tensors")
     try:
         toolchain = host_toolchain()
     except CompilerMissing as missing:
         reason = f"there is no C++ compiler: {missing}"
         return Route("portable", reason, "Install g++ or clang++, or point CXX at one.")
-    return Route("cpp", f"the mods are inlined into a C++ kernel for {toolchain.instruction_set}")
+    return _cpp_route(toolchain.instruction_set)
+
+
+@functools.cache
+def _cpp_route(instruction_set: str) -> Route:
+    return Route("cpp", f"the mods are inlined into a C++ kernel for {instruction_set}")

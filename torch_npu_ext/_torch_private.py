@@ -1,6 +1,8 @@
 """The private torch APIs that we need, other than Dynamo's (see attention/dynamo.py)."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -46,8 +48,10 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return True
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
     in_forward_mode = forward_ad._current_level >= 0
     return in_forward_mode and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
@@ -58,6 +62,33 @@ def call_op(op: Any, args: Sequence[Any], differentiable: Sequence[Tensor]) -> A
         return op(*args)
     with torch._C._AutoDispatchBelowAutograd():
         return op(*args)
+
+
+def _bits(*keys: str) -> int:
+    sets = [torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)) for key in keys]
+    return functools.reduce(operator.or_, [each.raw_repr() for each in sets])
+
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_UNUSUAL_TENSOR_KEYS = ~_bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+_UNUSUAL_THREAD_KEYS = ~_bits("BackendSelect", "ADInplaceOrView")
+
+
+def is_plain_cpu_call(tensors: Sequence[Tensor]) -> bool:
+    """Whether, autograd aside, an op on these would go straight to its kernel, seen by nobody.
+
+    Every dispatch mode, transform, tracer and special kind of tensor sets a dispatch key.
+    """
+    keys_of = torch._C._dispatch_keys
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR_KEYS:
+            return False
+    return not (
+        torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD_KEYS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
 
 
 def apply_kernel_function(function: Any, *args: Any) -> Any:

@@ -177,6 +177,21 @@ def test_no_dense_mask_is_built_for_models_that_support_flex(kind):
     assert mask.kv_indices.numel() == 1
 
 
+@pytest.mark.parametrize("padding", [None, 0, 3])
+def test_one_query_needs_no_mask_unless_there_is_padding(padding):
+    model, tokens = tiny("llama"), torch.randint(2, 99, (2, 9))
+    is_token = None if padding is None else (torch.arange(9) >= padding).expand(2, -1)
+    with torch.no_grad():
+        expected = using(model, "eager")(tokens, is_token).logits[:, -1:]
+        earlier = None if is_token is None else is_token[:, :-1]
+        cache = using(model, "npu_ext")(tokens[:, :-1], earlier, use_cache=True).cache
+        mask = transformers.masking_utils.create_causal_mask(
+            model.config, torch.zeros(2, 1, 32), is_token, cache
+        )
+        assert (mask is None) == (not padding)
+        assert_close(model(tokens[:, -1:], is_token, cache=cache).logits, expected)
+
+
 def test_a_sink_for_each_query():
     (query, key, value), sinks = torch.randn(3, 2, 4, 9, 8), torch.randn(2, 4, 9, 1)
     attention = transformers.AttentionInterface()["npu_ext"]

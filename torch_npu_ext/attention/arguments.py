@@ -19,6 +19,7 @@ _TORCH_LOWERCASE_OPTIONS = (
     *("num_warps", "num_stages", "kpack", "matrix_instr_nonkdim", "waves_per_eu"),
     *("num_consumer_groups", "num_buffers_warp_spec"),
 )
+_SCALE_TYPES = (float, numbers.Real, torch.SymInt, torch.SymFloat)  # the quickest test first
 
 
 class Operands(NamedTuple):
@@ -53,7 +54,7 @@ def prepare(
             f"flex_attention: query has {query.shape[1]} heads but key has {key.shape[1]}. "
             "Pass enable_gqa=True to share each key head among several query heads."
         )
-    if scale is not None and not isinstance(scale, (numbers.Real, torch.SymInt, torch.SymFloat)):
+    if scale is not None and not isinstance(scale, _SCALE_TYPES):
         raise TypeError(
             f"flex_attention: scale is {type(scale).__name__}. "
             "Pass a float, or multiply by a tensor inside score_mod."

@@ -1,7 +1,7 @@
 """flex_attention: records the mods and calls the op."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -17,6 +17,7 @@ from torch_npu_ext.meta.captures import check_plain
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.ops import flex_attention as ops
+from torch_npu_ext.ops.direct_forward import direct_forward
 from torch_npu_ext.ops.library import autocast_input
 from torch_npu_ext.ops.routes import plan_route
 from torch_npu_ext.portable import python_attention
@@ -92,18 +93,21 @@ def flex_attention(
     mask_mod, operands = prepare(
         query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod, return_aux
     )
+    only_out = not return_lse and return_aux is None
     if torch.compiler.is_dynamo_compiling():
         dtype = meta.compute_dtype(query.dtype)
         results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
     else:
-        results = _attend(score_mod, mask_mod, *operands)
-    out, lse, max_scores = results
+        results = _attend(score_mod, mask_mod, operands, only_out)
+    if only_out:
+        return results[0]
+    out, lse, max_scores = results[:3]
     if return_aux is not None:
         return out, AuxOutput(
             lse=lse if return_aux.lse else None,
             max_scores=max_scores if return_aux.max_scores else None,
         )
-    return (out, lse) if return_lse else out
+    return out, lse
 
 
 def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> meta.Arguments:
@@ -113,7 +117,7 @@ def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands
     for tensor in captures.tensors:
         check_plain("a tensor that a mod captures", tensor)
     arguments = meta.Arguments._make((*operands[:3], mods, *captures, *operands[3:7], ""))
-    if query.device.type != "npu":
+    if not meta.is_on_npu(query):
         return arguments
     return arguments.with_hints(
         in_graph=not _torch_private.has_values(query),
@@ -133,26 +137,33 @@ def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands)
 
 
 @_torch_private.never_compiled
-def _attend(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[Tensor, ...]:
-    operands = Operands(*values)
+def _attend(
+    score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, only_out: bool
+) -> Sequence[Tensor]:
+    """Begins with out, then unless `only_out` with lse and the maxima."""
     try:
         arguments = op_arguments(score_mod, mask_mod, operands)
     except OutsideClosedSet as error:
         outside = str(error)
     else:
-        return tuple(
-            _torch_private.call_op(ops.flex_attention, arguments, arguments.differentiable)[:3]
+        return direct_forward(arguments, only_out) or _torch_private.call_op(
+            ops.flex_attention, arguments, arguments.differentiable
         )
 
     call = python_call(score_mod, mask_mod, operands)
     device = call.query.device
     plan_route(device, operands.route, outside).warn_if_unexpected()
     if any(size == 0 for size in (*call.query.shape[:3], call.key.shape[2])):
-        return _attend(None, None, *operands)
+        return _attend(None, None, operands, only_out)
     has_autocast = torch.amp.is_autocast_available(device.type)
     casting = has_autocast and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext():
         return python_attention.attend(call)
 
 
-_TRACED = CallWithMods("npu_ext_flex_attention", _attend)
+@_torch_private.never_compiled
+def _attend_traced(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[Tensor, ...]:
+    return tuple(_attend(score_mod, mask_mod, Operands(*values), only_out=False)[:3])
+
+
+_TRACED = CallWithMods("npu_ext_flex_attention", _attend_traced)

@@ -26,6 +26,7 @@ _WIDEST_PANEL = 32
 # Every task of the backward kernel adds into its own copy of each captured tensor's gradient.
 _MAX_BYTES_OF_EXTRA_COPIES = 64 << 20
 _MAX_SPLITS = 16
+_NO_LISTS: tuple[Argument, ...] = (Absent(3), Absent(4)) * 2
 
 
 def forward(call: AttentionCall) -> meta.Results:
@@ -101,22 +102,29 @@ def _is_read_by_head(program: Program, slot: int) -> bool:
     return bool(dims)
 
 
+def spec_and_inputs(
+    kind: Literal["forward", "backward"], call: AttentionCall, differentiated: tuple[int, ...] = ()
+) -> tuple[KernelSpec, list[Argument]]:
+    """The kernel, and the arguments with which those of both kinds begin."""
+    narrow = integers_fit_32_bits(call.program, call.captures, call.extents)
+    spec = KernelSpec(kind, call.program, DTYPE_NAMES[call.query.dtype], narrow, differentiated)
+    lists = list(_NO_LISTS)
+    block_sizes = (MAX_LENGTH, MAX_LENGTH)
+    if call.lists:
+        lists[: len(call.lists.tensors)] = call.lists.tensors
+        block_sizes = (call.lists.grid.q_block, call.lists.grid.kv_block)
+    return spec, [call.query, call.key, call.value, *lists, *block_sizes, call.scale]
+
+
 def _launch(
     kind: Literal["forward", "backward"],
     call: AttentionCall,
     arguments: Sequence[Argument],
     differentiated: tuple[int, ...] = (),
 ) -> int:
-    narrow = integers_fit_32_bits(call.program, call.captures, call.extents)
-    spec = KernelSpec(kind, call.program, DTYPE_NAMES[call.query.dtype], narrow, differentiated)
-    lists: list[Argument] = [Absent(3), Absent(4)] * 2
-    block_sizes = (MAX_LENGTH, MAX_LENGTH)
-    if call.lists:
-        lists[: len(call.lists.tensors)] = call.lists.tensors
-        block_sizes = (call.lists.grid.q_block, call.lists.grid.kv_block)
-    shared = [call.query, call.key, call.value, *lists, *block_sizes, call.scale]
+    spec, inputs = spec_and_inputs(kind, call, differentiated)
     try:
-        return launch(spec, [*shared, *arguments], call.captures)
+        return launch(spec, [*inputs, *arguments], call.captures)
     except BadBlockList:
         assert call.lists is not None
         check_list_values(call.lists)  # raises, and names the entry

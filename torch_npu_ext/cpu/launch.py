@@ -1,10 +1,12 @@
 """Loads a kernel, packs its arguments as csrc/call.h lays them out, and calls it."""
 
+import array
 import ctypes
 import enum
 import functools
+import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from torch_npu_ext.mods.torch_renderer import TorchRenderer, readable
 
 TILE_KEYS = 128  # kTileKeys in csrc/mod_operations.h
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+_Report = ctypes.c_int64 * 6
 
 
 class Absent(NamedTuple):
@@ -33,7 +36,6 @@ Argument = Tensor | Absent | int | float
 
 
 class _Failure(enum.IntEnum):
-    NONE = 0
     MASK_FAULT = 1
     SCORE_FAULT = 2
     BAD_BLOCK_LIST = 3
@@ -44,45 +46,63 @@ class BadBlockList(Exception):
     """The kernel met a count or an index that is out of range."""
 
 
+class PackedArguments:
+    """A kernel's arguments, all but the addresses of its tensors, which each run fills in."""
+
+    def __init__(self, spec: KernelSpec, arguments: Sequence[Argument], captures: Captures) -> None:
+        self.spec = spec
+        self._address_slots: list[int] = []
+        words = [_openmp_entry(), 0, 0]
+        for argument in arguments:
+            if isinstance(argument, int):
+                words.append(argument)
+            elif isinstance(argument, Tensor):
+                self._address_slots.append(len(words))
+                words += (0, *argument.shape, *argument.stride())
+            elif isinstance(argument, Absent):
+                words += [0] * (1 + 2 * argument.rank)
+            else:
+                words.append(_bits_of(argument))
+        for tensor in captures.tensors:
+            self._address_slots.append(len(words))
+            words += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
+        words += (*captures.ints, 0, *map(_bits_of, captures.floats), 0)
+        self._words = array.array("q", struct.pack(f"{len(words)}q", *words))
+
+    def run(self, addresses: Sequence[int], captures: Captures) -> int:
+        """Runs the kernel on torch's threads, without the GIL. Returns its count of score pairs.
+
+        `addresses` are those of the tensors among the arguments, then of the captured ones.
+        """
+        report = _Report()
+        words = self._words[:]
+        words[1], words[2] = torch.get_num_threads(), ctypes.addressof(report)
+        for slot, address in zip(self._address_slots, addresses, strict=True):
+            words[slot] = address
+
+        kernel_function(self.spec)(words.tobytes())
+
+        if not (failure := report[0]):
+            return int(report[5])
+        if failure == _Failure.BAD_BLOCK_LIST:
+            raise BadBlockList
+        if failure == _Failure.OUT_OF_MEMORY:
+            raise MemoryError("flex_attention: the kernel could not allocate its working memory.")
+        score, mask = lower(self.spec.program)
+        mod = mask if failure == _Failure.MASK_FAULT else score
+        assert mod is not None
+        raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, report[1:5])
+
+
+def _bits_of(number: float) -> int:
+    return int(_WORD.unpack(_DOUBLE.pack(number))[0])
+
+
 def launch(spec: KernelSpec, arguments: Sequence[Argument], captures: Captures) -> int:
-    """Runs the kernel on torch's threads, without the GIL. Returns its count of score pairs."""
-    report = (ctypes.c_int64 * 6)()
-    tensors = [readable(tensor) for tensor in captures.tensors]
-    words = [_openmp_entry(), torch.get_num_threads(), ctypes.addressof(report)]
-    words += _words(arguments)
-    for tensor, stand_in in zip(captures.tensors, tensors, strict=True):
-        words += (stand_in.data_ptr(), *(tensor.shape or (1,)), *(stand_in.stride() or (0,)))
-    words += (*captures.ints, 0, *_words(captures.floats), 0)
-
-    kernel_function(spec)(struct.pack(f"{len(words)}q", *words))
-
-    failure = report[0]
-    if failure == _Failure.NONE:
-        return int(report[5])
-    if failure == _Failure.BAD_BLOCK_LIST:
-        raise BadBlockList
-    if failure == _Failure.OUT_OF_MEMORY:
-        raise MemoryError("flex_attention: the kernel could not allocate its working memory.")
-    score, mask = lower(spec.program)
-    mod = mask if failure == _Failure.MASK_FAULT else score
-    assert mod is not None
-    raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, report[1:5])
-
-
-def _words(arguments: Iterable[Argument]) -> list[int]:
-    words: list[int] = []
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            words.append(argument.data_ptr())
-            words += argument.shape
-            words += argument.stride()
-        elif isinstance(argument, Absent):
-            words += [0] * (1 + 2 * argument.rank)
-        elif isinstance(argument, float):
-            words += _WORD.unpack(_DOUBLE.pack(argument))
-        else:
-            words.append(argument)
-    return words
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    tensors += map(readable, captures.tensors)
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    return PackedArguments(spec, arguments, captures).run(addresses, captures)
 
 
 @functools.cache
@@ -110,24 +130,35 @@ def integers_fit_32_bits(
     program: Program, captures: Captures, extents: tuple[int, int, int, int]
 ) -> bool:
     """`extents` are the numbers of batch entries, heads, queries and keys."""
-    if any(_span(tensor) > INT32_MAX for tensor in captures.tensors):
+    tensors = [(t.shape, t.stride(), integer_range(t)) for t in captures.tensors]
+    return _fit_32_bits(program, extents, tuple(captures.ints), *tensors)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fit_32_bits(
+    program: Program,
+    extents: tuple[int, int, int, int],
+    ints: tuple[int, ...],
+    *tensors: tuple[tuple[int, ...], tuple[int, ...], Range],
+) -> bool:
+    if any(_span(shape, strides) > INT32_MAX for shape, strides, _ in tensors):
         return False
     facts = (
         (*extents[:3], extents[3] + TILE_KEYS),  # mods run to the end of the last tile
-        tuple(captures.ints),
-        tuple(tensor.shape for tensor in captures.tensors),
-        tuple(_contents(tensor) for tensor in captures.tensors),
+        ints,
+        tuple(shape for shape, _, _ in tensors),
+        tuple(contents for _, _, contents in tensors),
     )
     return all(fits_int32(mod, *facts) for mod in lower(program) if mod)
 
 
-def _span(tensor: Tensor) -> int:
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """A bound on the offsets into a tensor, and into its contiguous gradient."""
-    reach = sum(size * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return max(reach, tensor.numel())
+    reach = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return max(reach, math.prod(shape))
 
 
-def _contents(tensor: Tensor) -> Range:
+def integer_range(tensor: Tensor) -> Range:
     if tensor.is_floating_point() or tensor.dtype is torch.bool or not tensor.numel():
         return 0, 1
     low, high = tensor.aminmax()

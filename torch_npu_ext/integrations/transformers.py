@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from torch_npu_ext import _torch_private
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
@@ -38,7 +39,7 @@ def register_transformers() -> None:
     AttentionMaskInterface.register(NAME, mask)
 
 
-def mask(config: Any, **arguments: Any) -> BlockMask | Tensor:
+def mask(config: Any, **arguments: Any) -> BlockMask | Tensor | None:
     """The mask as a function where the model can carry that, and else as transformers' tensor."""
     from transformers import masking_utils
 
@@ -49,10 +50,41 @@ def mask(config: Any, **arguments: Any) -> BlockMask | Tensor:
             'themselves, and would never call it. Load this one with attn_implementation="eager".'
         )
     if form == "function":
-        return _function_mask(**arguments)
+        return None if _one_query_sees_all(**arguments) else _function_mask(**arguments)
     arguments["allow_is_causal_skip"] = False
     dense = masking_utils.sdpa_mask if form == "bool" else masking_utils.eager_mask
     return dense(config=config, **arguments)
+
+
+def _one_query_sees_all(
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any],
+    q_offset: int | Tensor = 0,
+    kv_offset: int | Tensor = 0,
+    attention_mask: Tensor | None = None,
+    allow_is_causal_skip: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> bool:
+    """As it mostly does in decoding, where recording a mask in every layer would show."""
+    from transformers import masking_utils, utils
+
+    # A graph must serve other lengths and paddings too, and a device must not wait for the host.
+    if utils.is_tracing(attention_mask) or torch.device(device).type != "cpu":
+        return False
+    if _torch_private.is_recording_graph() or _torch_private.inside_transform():
+        return False
+    if not allow_is_causal_skip or mask_function is not masking_utils.causal_mask_function:
+        return False
+    if type(q_offset) is not int or type(kv_offset) is not int or type(q_length) is not int:
+        return False
+    end = kv_offset + kv_length
+    if q_length != 1 or q_offset < end - 1:
+        return False
+    return attention_mask is None or (
+        attention_mask.shape[-1] >= end and bool(attention_mask[:, kv_offset:end].all())
+    )
 
 
 def _function_mask(
@@ -138,17 +170,18 @@ def attention(
             score = score + bias(b, h, q_idx, kv_idx)
         return score
 
-    out, lse = flex_attention(
+    if s_aux is not None:
+        sinks = s_aux.view(1, -1, 1, 1)
+    out = flex_attention(
         *(query, key, value, score_mod if biases or softcap is not None else None, block_mask),
         scale=scaling,
         enable_gqa=True,
-        return_lse=True,
+        return_lse=sinks is not None,
         kernel_options=kwargs.get("kernel_options"),
         mask_mod=mask_mod,
     )
-    if s_aux is not None:
-        sinks = s_aux.view(1, -1, 1, 1)
     if sinks is not None:
+        out, lse = out
         # A sink is one more key, with no value: it takes its share of each row's weight.
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None

@@ -3,7 +3,6 @@
 Mods have torch's 64-bit semantics, but 32-bit lanes are several times faster.
 """
 
-import functools
 from collections.abc import Callable
 
 from torch_npu_ext.mods.graph import Node
@@ -72,7 +71,6 @@ _RULES: dict[str, Callable[..., Range]] = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def fits_int32(
     mod: LoweredMod,
     extents: tuple[int, int, int, int],

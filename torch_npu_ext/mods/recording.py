@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_npu_ext.mods import callers
-from torch_npu_ext.mods.graph import MAX_OPERATIONS, MAX_TENSOR_RANK, Captures, Node, TensorType
-from torch_npu_ext.mods.operations import DTYPE_NAMES, ELEMENT_TYPES
+from torch_npu_ext.mods.graph import MAX_OPERATIONS, MAX_TENSOR_RANK, Captures
+from torch_npu_ext.mods.operations import DTYPE_NAMES, ELEMENT_TYPES, INDICES
 
 GRAPH_TYPES = {dtype: ELEMENT_TYPES[name] for dtype, name in DTYPE_NAMES.items()}
 _WIDTH_ORDER = {dtype: rank for rank, dtype in enumerate(DTYPE_NAMES)}
@@ -25,6 +25,10 @@ _MIXED = {
 }
 _INTS = (int, torch.SymInt, numbers.Integral)
 _FLOATS = (float, torch.SymFloat, numbers.Real)
+
+# Mods are recorded on every call, and a plain tuple is several times quicker to make than a Node.
+NodeFields = tuple[str, str, tuple[int, ...], Any]
+_INDEX_NODES: list[NodeFields] = [(index, "int64", (), None) for index in INDICES]
 
 # Both are filled by `vocabulary`.
 MEANING_OF_NAME: dict[str, Callable[..., Any]] = {}
@@ -38,20 +42,19 @@ class OutsideClosedSet(Exception):
 class Recording:
     """The graph of one mod as it grows. The mods of one call share their captures."""
 
-    def __init__(self, role: str, device: torch.device, earlier: "Recording | None" = None) -> None:
+    def __init__(self, role: str, device: torch.device, captures: Captures) -> None:
+        """Appends to `captures`, which must hold lists."""
         self.role = role
         self.device = device
-        self.nodes: list[Node] = []
-        self.tensors: list[Tensor] = earlier.tensors if earlier else []
-        self.ints: list[int] = earlier.ints if earlier else []
-        self.floats: list[float] = earlier.floats if earlier else []
+        self.nodes = _INDEX_NODES.copy()
+        self.tensors: list[Tensor]
+        self.ints: list[int]
+        self.floats: list[float]
+        self.tensors, self.ints, self.floats = captures  # type: ignore[assignment]
         self.tracks_gradients = torch.is_grad_enabled()
 
-    def captures(self) -> Captures:
-        return Captures(self.tensors, self.ints, self.floats)
-
-    def tensor_types(self) -> tuple[TensorType, ...]:
-        return tuple(TensorType(DTYPE_NAMES[t.dtype], t.dim()) for t in self.tensors)
+    def indices(self) -> list["Traced"]:
+        return [Traced(self, node, torch.int64) for node in range(len(INDICES))]
 
     def emit(
         self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: Any = None
@@ -62,9 +65,9 @@ class Recording:
                 f"flex_attention: {self.role} has more than {MAX_OPERATIONS} operations, which is "
                 "the limit. Compute the repeated part beforehand and look it up in a tensor."
             )
-        nodes.append(Node(op, GRAPH_TYPES[dtype], args, attr))
+        nodes.append((op, GRAPH_TYPES[dtype], args, attr))
         if self.tracks_gradients and dtype.is_floating_point and not torch.is_grad_enabled():
-            nodes.append(Node("detach", GRAPH_TYPES[dtype], (len(nodes) - 1,)))
+            nodes.append(("detach", GRAPH_TYPES[dtype], (len(nodes) - 1,), None))
         return Traced(self, len(nodes) - 1, dtype)
 
     def operand(self, value: Any, dtype: torch.dtype) -> int:
@@ -165,7 +168,9 @@ def promoted_dtype(values: Sequence[Any]) -> torch.dtype:
     has_int = has_float = False
     for value in values:
         if type(value) is Traced:
-            if value.dtype is not dtype:
+            if dtype is torch.bool:
+                dtype = value.dtype
+            elif value.dtype is not dtype:
                 wider = max(dtype, value.dtype, key=_WIDTH_ORDER.__getitem__)
                 dtype = _MIXED.get(frozenset((dtype, value.dtype)), wider)
         elif isinstance(value, _INTS):

@@ -4,6 +4,7 @@ Mods are run on every call, so a changed closure is never stale.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 
 from torch_npu_ext.mods import vocabulary  # noqa: F401  (fills the tables of `recording`)
 from torch_npu_ext.mods.graph import Captures, Graph, Node, Program, TensorType, pruned
-from torch_npu_ext.mods.operations import INDICES
+from torch_npu_ext.mods.operations import DTYPE_NAMES
 from torch_npu_ext.mods.recording import (
+    NodeFields,
     OutsideClosedSet,
     Recording,
     Slice,
@@ -23,26 +25,26 @@ from torch_npu_ext.mods.recording import (
 from torch_npu_ext.mods.serialization import serialize
 
 Mod = Callable[..., Any]
-_Recorded = tuple[tuple[Node, ...], int] | None  # all nodes, and which is the result
+_Recorded = tuple[tuple[NodeFields, ...], int] | None  # all nodes, and which is the result
+_dtype_and_rank = operator.attrgetter("dtype", "ndim")
 
 
 def trace(
     score_mod: Mod | None, mask_mod: Mod | None, score_dtype: torch.dtype, device: torch.device
 ) -> tuple[str, Captures]:
     """Raises OutsideClosedSet, with the mod and the operation, if a graph cannot hold them."""
-    scoring = Recording("score_mod", device)
-    masking = Recording("mask_mod", device, earlier=scoring)
-    score = _record(score_mod, scoring, score_dtype)
-    mask = _record(mask_mod, masking, torch.bool)
-    captures = scoring.captures()
-    counts = len(captures.ints), len(captures.floats)
-    return _serialized(score, mask, scoring.tensor_types(), *counts), captures
+    tensors, ints, floats = captures = Captures([], [], [])
+    score = mask = None
+    if score_mod is not None:
+        score = _record(score_mod, Recording("score_mod", device, captures), score_dtype)
+    if mask_mod is not None:
+        mask = _record(mask_mod, Recording("mask_mod", device, captures), torch.bool)
+    types = map(_dtype_and_rank, tensors)
+    return _serialized(score, mask, len(ints), len(floats), *types), captures
 
 
-def _record(mod: Mod | None, recording: Recording, dtype: torch.dtype) -> _Recorded:
-    if mod is None:
-        return None
-    inputs = [recording.emit(index, torch.int64) for index in INDICES]
+def _record(mod: Mod, recording: Recording, dtype: torch.dtype) -> _Recorded:
+    inputs = recording.indices()
     if dtype is not torch.bool:
         inputs.insert(0, recording.emit("score", dtype))
     try:
@@ -54,6 +56,8 @@ def _record(mod: Mod | None, recording: Recording, dtype: torch.dtype) -> _Recor
 
 
 def _checked_result(result: Any, recording: Recording, dtype: torch.dtype) -> Any:
+    if type(result) is Traced and result.dtype is dtype:
+        return result
     wanted = "one bool, such as q_idx >= kv_idx" if dtype is torch.bool else "the new score"
     if type(result) is not Traced:
         if type(result) is Slice or (isinstance(result, torch.Tensor) and result.numel() != 1):
@@ -74,14 +78,16 @@ def _checked_result(result: Any, recording: Recording, dtype: torch.dtype) -> An
 
 @functools.lru_cache(maxsize=1024)
 def _serialized(
-    score: _Recorded, mask: _Recorded, tensors: tuple[TensorType, ...], ints: int, floats: int
+    score: _Recorded, mask: _Recorded, ints: int, floats: int, *types: tuple[torch.dtype, int]
 ) -> str:
+    tensors = tuple(TensorType(DTYPE_NAMES[dtype], rank) for dtype, rank in types)
     return serialize(Program(_graph(score), _graph(mask), tensors, ints, floats))
 
 
 def _graph(recorded: _Recorded) -> Graph | None:
     if recorded is None:
         return None
-    graph = pruned(*recorded)
+    nodes, result = recorded
+    graph = pruned([Node(*fields) for fields in nodes], result)
     changes_nothing = graph[-1].op == "score" or graph[-1] == Node("constant", "bool", (), 1)
     return None if changes_nothing else graph

@@ -1,0 +1,39 @@
+"""A forward call that is checked and packed once, and then run on other tensors of its form."""
+
+import ctypes
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torch_npu_ext.cpu.kernels import spec_and_inputs
+from torch_npu_ext.cpu.launch import PackedArguments
+from torch_npu_ext.meta import flex_attention as meta
+from torch_npu_ext.mods.graph import Captures
+
+
+class PreparedForward:
+    """Keeps no tensor alive."""
+
+    def __init__(self, call: meta.AttentionCall) -> None:
+        spec, inputs = spec_and_inputs("forward", call)
+        results = meta.empty_results(call.query, call.value)
+        self._packed = PackedArguments(spec, [*inputs, *results], call.captures)
+        self._out_layout = (tuple(results.out.shape), results.out.stride())
+        self._row_shape, self._row_dtype = tuple(results.lse.shape), results.lse.dtype
+        self._row_bytes = results.lse.nbytes
+        self._three_rows = ctypes.c_int64 * ((3 * self._row_bytes + 7) // 8)
+
+    def run(self, inputs: Sequence[Tensor], captures: Captures, only_out: bool) -> list[Tensor]:
+        """`inputs` are query, key, value and the block lists. Returns the op's results, or out."""
+        query = inputs[0]
+        results = [query.new_empty_strided(*self._out_layout)]
+        if not only_out:
+            results += [query.new_empty(*self._row_shape, dtype=self._row_dtype) for _ in range(3)]
+        addresses = [*map(Tensor.data_ptr, (*inputs, *results))]
+        if only_out:
+            unwanted = self._three_rows()  # far cheaper to make than three tensors
+            first = ctypes.addressof(unwanted)
+            addresses += (first, first + self._row_bytes, first + 2 * self._row_bytes)
+        addresses += map(Tensor.data_ptr, captures.tensors)
+        self._packed.run(addresses, captures)
+        return results
