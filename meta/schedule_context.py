@@ -16,6 +16,7 @@ READY = 1  # a flag with any other value is not
 RECORD_HEAD_WORDS = 2  # an FFN window's record is a flag, a layer id, and then the expert ids
 INITIAL_EXPERT_ID = 0x7FFFFFFF
 TAKEN_EXPERT_ID = 0x7F7F7F7F
+LOWEST_EMPTY_ID = 1_000_000  # batching takes a slot with this id or above as empty
 
 
 class Field(NamedTuple):
@@ -139,8 +140,8 @@ def info_string(values: ContextFields) -> str:
     return f"schedule context: {pairs(COMMON)}{own};"
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def token_info_shape(values: ContextFields) -> tuple[int, int, int]:

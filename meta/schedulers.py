@@ -45,13 +45,17 @@ def check_arguments(
         refuse(op, "sync_group_size", sync_group_size, "it must be at least 1")
     if execute_mode != 0:
         refuse(op, "execute_mode", execute_mode, "it must be 0")
-    if timeout_s is not None and not timeout_s >= 0:
-        raise ValueError(f"{op}: timeout_s is {timeout_s}, but it must be None or at least 0.")
-    if context.is_cpu or context.is_meta:
-        return
-    if context.device.type not in DEVICES:
+    if not (context.is_cpu or context.is_meta or context.device.type in DEVICES):
         refuse(op, "the device of the context", context.device, "it must be the CPU or an NPU")
-    if timeout_s is not None:
+    check_timeout(op, context, timeout_s)
+
+
+def check_timeout(op: str, tensor: Tensor, timeout_s: float | None) -> None:
+    if timeout_s is None:
+        return
+    if not timeout_s >= 0:
+        raise ValueError(f"{op}: timeout_s is {timeout_s}, but it must be None or at least 0.")
+    if not (tensor.is_cpu or tensor.is_meta):
         raise NotImplementedError(
             f"{op}: timeout_s is {timeout_s}, but the NPU's kernel cannot time out. Pass None, "
             "and end an in-place scheduler's wait with stop_schedule() from another thread."

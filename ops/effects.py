@@ -35,18 +35,30 @@ def define_without_gradient(
     return op
 
 
-def keep_in_order(library: torch.library.Library, op: Any) -> None:
-    """The op's schema must show no mutation: torch ignores the effects of one that does."""
+def keep_in_order(
+    library: torch.library.Library, op: Any, check: Callable[[Any, Any, Any], None] | None = None
+) -> None:
+    """The op's schema must show no mutation: torch ignores the effects of one that does.
+
+    `check` gets the functionalising mode and the arguments of each traced call.
+    """
+
+    def trace(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if check is not None:
+            check(mode, args, kwargs)
+        return trace_in_order(mode, op, types, args, kwargs)
+
     _ORDERED.add(op)
     simple_registry.singleton.find(op.name()).effect.register(EffectType.ORDERED)
-    torch.library.register_torch_dispatch(op, FunctionalTensorMode, trace_in_order, lib=library)
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, trace, lib=library)
 
 
 def trace_in_order(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if not _is_torchair_tracing():
         return mode.__torch_dispatch__(op, types, args, kwargs)
     api = PythonFunctionalizeAPI(mode)
-    return api.wrap_tensors(op(*api.unwrap_tensors(args), **kwargs))
+    args, kwargs = api.unwrap_tensors((args, kwargs))
+    return api.wrap_tensors(op(*args, **kwargs))
 
 
 def is_ordered(node: torch.fx.Node) -> bool:

@@ -68,11 +68,7 @@ def _functionalize(
     node = _node_of(api.unwrap_tensors(tensor))
     # Anything but an input may share memory with a value that must not change: a compiler can
     # remove the clone that it came from.
-    if (
-        torch.compiler.is_exporting()
-        or node is None
-        or not (node.op == "placeholder" or _IS_LIVE in node.meta)
-    ):
+    if torch.compiler.is_exporting() or node is None or not _is_input(node):
         result = api.unwrap_tensors(effects.trace_in_order(mode, functional, types, args, kwargs))
     else:
         snapshot = api.wrap_tensors(_move_readers_to_snapshot(api.unwrap_tensors(tensor), node))
@@ -83,6 +79,21 @@ def _functionalize(
     api.commit_update(tensor)
     api.sync(tensor)
     return tensor
+
+
+def check_is_graph_input(op: str, mode: Any, context: Tensor) -> None:
+    """For an op that advances the context unseen: on a copy, that would be lost or go astray."""
+    node = _node_of(PythonFunctionalizeAPI(mode).unwrap_tensors(context))
+    if node is not None and not _is_input(node):
+        raise RuntimeError(
+            f"{op}: need_schedule=1 advances the context, so in a graph the context must be an "
+            "input or a module's buffer, not a view or a copy. Pass it in, or call an in-place "
+            "scheduler and then this op with need_schedule=0."
+        )
+
+
+def _is_input(node: torch.fx.Node) -> bool:
+    return node.op == "placeholder" or _IS_LIVE in node.meta
 
 
 def _node_of(tensor: Tensor) -> torch.fx.Node | None:

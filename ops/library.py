@@ -53,10 +53,19 @@ def autocast_input(tensor: Tensor) -> Tensor:
 def register_autocast(op: Any, cast_first: int) -> None:
     """Casts the leading arguments. torch.library.register_autocast would fix one dtype."""
 
-    def kernel(key: str, *args: Any) -> Any:
-        inputs = [autocast_input(tensor) for tensor in args[:cast_first]]
+    def cast(*args: Any) -> tuple[Any, ...]:
+        return *map(autocast_input, args[:cast_first]), *args[cast_first:]
+
+    register_autocast_rule(op, cast)
+
+
+def register_autocast_rule(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
+    """`cast` maps the positional arguments."""
+
+    def kernel(key: str, *args: Any, **kwargs: Any) -> Any:
+        args = cast(*args)
         with _torch_private.without_dispatch_key(key):
-            return op(*inputs, *args[cast_first:])
+            return op(*args, **kwargs)
 
     _torch_private.never_compiled(kernel)
     for key in _AUTOCAST_KEYS:

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.context import read_context
-from torch_npu_ext.afd.holder_arguments import HOLDER, checked_sizes, checked_window
+from torch_npu_ext.afd.holder_arguments import HOLDER, checked_group, checked_sizes, checked_window
 from torch_npu_ext.cpu.afd_registry import Registration
 from torch_npu_ext.meta.schedule_context import info_string
 from torch_npu_ext.npu.afd_holder import NpuHolder
+from torch_npu_ext.transport.group import WindowGroup
+from torch_npu_ext.transport.peer import HolderSizes
 
 
 class ScheduleContextHolder:
@@ -52,6 +54,7 @@ class ScheduleContextHolder:
         )
         self._device = device
         self._owner: Registration | NpuHolder | None = None
+        self._group: WindowGroup | None = None
 
     def init(self) -> None:
         """Builds the context, and resets the window's token info. A second call does nothing."""
@@ -59,12 +62,17 @@ class ScheduleContextHolder:
             return
         sizes = checked_sizes(self._sizes)
         window = checked_window(sizes, *self._windows_by_mode[sizes.schedule_mode], self._device)
+        group = self._group = checked_group(sizes, window)
         # Another thread could not write a stop request into an inference tensor.
         with torch.inference_mode(False):
             if window.device.type == "cpu":
-                self._owner = Registration(sizes, window.address, window.size, window.storage)
+                self._owner = Registration(
+                    sizes, window.address, window.size, window.storage, group
+                )
             else:
                 self._owner = NpuHolder(sizes, *window)
+        if group is not None:
+            group.announce(HolderSizes(*(getattr(sizes, name) for name in HolderSizes._fields)))
 
     def get_schedule_context_tensor(self) -> Tensor:
         """The live context, int8 [1024], on the window's device."""
@@ -73,6 +81,8 @@ class ScheduleContextHolder:
     def stop_schedule(self) -> None:
         """Ends the present wait and every later one. Any thread may call it."""
         self._initialised("stop_schedule").stop()
+        if self._group is not None:
+            self._group.is_stopped = True
 
     def get_schedule_context_info(self) -> str:
         if self._owner is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_npu_ext.meta import schedule_context as layout
 from torch_npu_ext.meta.schedule_context import ALIGNMENT, WORD_BYTES, ContextFields
 from torch_npu_ext.meta.schedulers import DEVICES, refuse
+from torch_npu_ext.transport.group import WindowGroup, group_around
 
 HOLDER = "ScheduleContextHolder"
 
@@ -64,6 +65,17 @@ def checked_window(sizes: ContextFields, window: Any, size: Any, device: Any) ->
         rule = f"it must be a multiple of {WORD_BYTES}, so that flags can be read atomically"
         refuse(HOLDER, f"the address of {name}", hex(found.address), rule)
     return found
+
+
+def checked_group(sizes: ContextFields, window: Window) -> WindowGroup | None:
+    """The group whose peers write to this window, if it comes from `open_windows`."""
+    group = group_around(window.address, window.device.type)
+    if group is not None and (offset := window.address - group.address):
+        name = (
+            f"the offset of {layout.SIDES[sizes.schedule_mode].name}_window in its group's window"
+        )
+        refuse(HOLDER, name, offset, "it must be 0, since that is where peers write")
+    return group
 
 
 def _tensor_window(name: str, window: Tensor, size: int, device: Any) -> Window:

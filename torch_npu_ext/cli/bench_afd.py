@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from torch_npu_ext.bench.afd_round_trip import measure_round_trips
 from torch_npu_ext.bench.afd_schedulers import Figure, measure_schedulers
 from torch_npu_ext.bench.report import FORMAT_VERSION, as_csv, as_json, cpu_name
 from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
@@ -17,6 +18,9 @@ from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 @click.command()
 @click.option("--samples", type=click.IntRange(min=1), default=5000, help="Calls for each time.")
 @click.option(
+    "--round-trips", type=click.IntRange(min=1), default=1000, help="For each way and batch size."
+)
+@click.option(
     "--idle-seconds",
     type=click.FloatRange(min=0.01, max=3600),
     default=1.0,
@@ -24,13 +28,13 @@ from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 )
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")
 @click.option("--output", type=click.File("w", "utf-8", lazy=True), default="-", help="A file.")
-def afd(samples: int, idle_seconds: float, form: str, output: TextIO) -> None:
-    """Time the attention/FFN schedulers on the CPU. Needs two free cores."""
+def afd(samples: int, round_trips: int, idle_seconds: float, form: str, output: TextIO) -> None:
+    """Time the attention/FFN schedulers and one layer's round trip on the CPU. Needs two free cores."""
     try:
         host_toolchain()
     except CompilerMissing as missing:
-        raise click.ClickException(f"the schedulers need a C++ compiler, but {missing}.") from None
-    figures = list(measure_schedulers(samples, idle_seconds))
+        raise click.ClickException(f"the exchange needs a C++ compiler, but {missing}.") from None
+    figures = [*measure_schedulers(samples, idle_seconds), *measure_round_trips(round_trips)]
     if form == "table":
         Console(file=output, width=100).print(_as_table(figures))
         return
@@ -48,8 +52,11 @@ def afd(samples: int, idle_seconds: float, form: str, output: TextIO) -> None:
 
 def _as_table(figures: Sequence[Figure]) -> Table:
     table = Table(
-        title=f"attention/FFN schedulers on {cpu_name()}",
-        caption="wake-up: from a busy peer process's last flag until the call returns.",
+        title=f"attention/FFN exchange on {cpu_name()}",
+        caption=(
+            "wake-up: from a busy peer process's last flag until the call returns. round trip: one "
+            "attention and one FFN process, hidden size 7168, bf16, 8 + 1 identity experts."
+        ),
         box=box.SIMPLE_HEAD,
     )
     for name in ("measure", "op", "median", "p99", "unit"):

@@ -4,35 +4,53 @@ import ctypes
 import functools
 from collections.abc import Callable
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.toolchain import host_toolchain
 from torch_npu_ext.meta import schedule_context as layout
+from torch_npu_ext.transport.delivery import ENTRY_BYTES
 
-PENDING = 2  # Outcome in afd_wait.h
+DONE, PENDING, REFUSED = 0, 2, 3  # Outcome in afd_wait.h
+# The last such flag wins. A fused multiply-add would round differently from the device.
+EXTRA_FLAGS = ("-ffp-contract=off",)
 
-_HEADERS = ("afd_wait.h", "afd_schedulers.h")
+_HEADERS = (
+    *("cpu/csrc/simd.h", "cpu/csrc/storage.h", "transport/csrc/parcel.h"),
+    *(f"cpu/csrc/afd_{name}.h" for name in ("wait", "schedulers", "fault", "rows")),
+    *("cpu/csrc/afd_sends.h", "cpu/csrc/afd_receives.h"),
+)
 _CONSTANTS = {
     "kReady": layout.READY,
     "kRecordHeadWords": layout.RECORD_HEAD_WORDS,
+    "kInitialExpertId": layout.INITIAL_EXPERT_ID,
     "kTakenExpertId": layout.TAKEN_EXPERT_ID,
+    "kLowestEmptyId": layout.LOWEST_EMPTY_ID,
     "kRunFlagOffset": layout.RUN_FLAG.offset,
     "kMicroBatchIdOffset": layout.ATTENTION.own["micro_batch_id"].offset,
     "kPollingIndexOffset": layout.FFN.own["polling_index"].offset,
     "kOutNumOffset": layout.FFN.own["out_num"].offset,
+    "kEntryBytes": ENTRY_BYTES,
 }
 
 
 class Kernels(NamedTuple):
-    """Each takes one turn of a wait, and releases the GIL meanwhile."""
+    """A `_turn` releases the GIL, and takes one turn of the wait if its op has one."""
 
-    attention: Callable[..., int]
-    ffn: Callable[..., int]
+    attention_turn: Callable[..., int]
+    ffn_turn: Callable[..., int]
+    route_tokens: Callable[..., int]
+    tokens_turn: Callable[..., int]
+    route_results: Callable[..., int]
+    results_turn: Callable[..., int]
+    count_taken_rows: Callable[..., int]
+    batching_turn: Callable[..., int]
+    combine_turn: Callable[..., int]
+    replay_parcel: Callable[..., int]
 
 
-def _header(name: str) -> str:
-    return (resources.files("torch_npu_ext.cpu") / "csrc" / name).read_text("utf-8")
+def _header(path: str) -> str:
+    return resources.files("torch_npu_ext").joinpath(path).read_text("utf-8")
 
 
 def render_source() -> str:
@@ -40,6 +58,7 @@ def render_source() -> str:
     return "\n".join(
         [
             '#define EXPORTED extern "C" __attribute__((visibility("default")))',
+            "using Real = float;",
             *(f"constexpr int {name} = {value};" for name, value in _CONSTANTS.items()),
             *map(_header, _HEADERS),
         ]
@@ -48,10 +67,24 @@ def render_source() -> str:
 
 @functools.cache
 def library() -> Kernels:
-    loaded = load_library(render_source() + _header("afd_python.h"), host_toolchain())
+    toolchain = host_toolchain()._replace(extra_flags=EXTRA_FLAGS)
+    loaded = load_library(render_source() + _header("cpu/csrc/afd_python.h"), toolchain)
+    pointer, integer = ctypes.c_void_p, ctypes.c_int64
 
-    def bind(name: str, integers: int) -> Callable[..., int]:
-        arguments = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * integers
-        return ctypes.PYFUNCTYPE(ctypes.c_int, *arguments)((name, loaded))
+    def bind(name: str, pointers: int, integers: int, result: Any = ctypes.c_int) -> Any:
+        arguments = [pointer] * pointers + [integer] * integers
+        return ctypes.PYFUNCTYPE(result, *arguments)((name, loaded))
 
-    return Kernels(bind("attention_turn", 3), bind("ffn_turn", 4))
+    replay = ctypes.CFUNCTYPE(ctypes.c_int, pointer, integer, pointer, integer)
+    return Kernels(
+        attention_turn=bind("attention_turn", 3, 3),
+        ffn_turn=bind("ffn_turn", 3, 4),
+        route_tokens=bind("route_tokens", 1, 0),
+        tokens_turn=bind("tokens_turn", 1, 2),
+        route_results=bind("route_results", 1, 0),
+        results_turn=bind("results_turn", 1, 0),
+        count_taken_rows=bind("count_taken_rows", 1, 1, integer),
+        batching_turn=bind("batching_turn", 1, 2),
+        combine_turn=bind("combine_turn", 1, 2),
+        replay_parcel=replay(("replay_parcel", loaded)),
+    )

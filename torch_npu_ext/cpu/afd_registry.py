@@ -16,6 +16,7 @@ from torch_npu_ext.cpu.afd_library import library
 from torch_npu_ext.meta import schedule_context as layout
 from torch_npu_ext.meta.schedule_context import CONTEXT_BYTES, FFN, RUN_FLAG, ContextFields, Side
 from torch_npu_ext.meta.schedulers import check_fixed_fields, refuse
+from torch_npu_ext.transport.group import WindowGroup
 
 _BUFFERS = ("token_info", "layer_ids", "session_ids", "micro_batch_ids", "expert_ids")
 
@@ -33,7 +34,8 @@ class _Memory(ctypes.Structure):
 class Registration:
     """One holder's context, workspace and window. It is registered for as long as it lives.
 
-    `storage` holds the window, and is None if the caller gave a bare address.
+    `storage` holds the window, and is None if the caller gave a bare address. `group` is None
+    unless the window comes from `open_windows`.
     """
 
     def __init__(
@@ -42,10 +44,12 @@ class Registration:
         window: int,
         window_bytes: int,
         storage: torch.UntypedStorage | None,
+        group: WindowGroup | None,
     ) -> None:
         # Building now keeps the compiler out of the first wait, where a stop could not reach it.
         self.kernels = library()
-        self._storage = storage
+        self._storage, self._group = storage, group
+        self.slots = sizes.micro_batch_size * sizes.selected_expert_num
         self._extent = None if storage is None else (storage.data_ptr(), storage.nbytes())
         self._workspace = torch.zeros(layout.workspace_bytes(sizes), dtype=torch.int8, device="cpu")
         self.side = layout.SIDES[sizes.schedule_mode]
@@ -56,7 +60,7 @@ class Registration:
         self._memory = _Memory(
             sizes.session_num,
             sizes.micro_batch_num,
-            sizes.micro_batch_size * sizes.selected_expert_num,
+            self.slots,
             *(getattr(self.fields, f"{name}_buf") for name in _BUFFERS),
         )
         self.memory_address = ctypes.addressof(self._memory)
@@ -78,6 +82,12 @@ class Registration:
     @property
     def is_stopped(self) -> bool:
         return bool(self._memory.stop_request)
+
+    def why_hopeless(self, op: str) -> str | None:
+        """For a wait on this window."""
+        self.check_window(op)
+        reason = self._group and self._group.why_nothing_can_arrive()
+        return f"{op}: {reason}." if reason else None
 
     def check_window(self, op: str) -> None:
         """A reference keeps a storage alive, but not from being resized or moved."""

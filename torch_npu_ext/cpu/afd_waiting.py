@@ -5,34 +5,44 @@ import time
 from collections.abc import Callable, Sequence
 
 from torch_npu_ext.cpu.afd_library import PENDING
-from torch_npu_ext.cpu.afd_registry import Registration
 
 _TURN_NS = 20_000_000
 _MOST_LISTED = 12
 
 
 def wait(
-    op: str,
-    registration: Registration,
     kernel: Callable[..., int],
-    arguments: Sequence[int],
+    arguments: Sequence[object],
     timeout_s: float | None,
-) -> bool:
-    """False if the time ran out. The kernel also gets the time waited and its turn's length."""
+    why_hopeless: Callable[[], str | None],
+) -> int:
+    """The kernel's outcome, which is PENDING if the time ran out.
+
+    The kernel also gets the time waited and its turn's length. `why_hopeless` is asked between
+    turns, and gives the message to raise once there is nothing left to wait for.
+    """
     limit_ns = math.inf if timeout_s is None else timeout_s * 1e9
     start_ns, waited_ns = time.monotonic_ns(), 0
-    while kernel(*arguments, waited_ns, int(min(_TURN_NS, limit_ns - waited_ns))) == PENDING:
-        registration.check_window(op)
+    while True:
+        outcome = kernel(*arguments, waited_ns, int(min(_TURN_NS, limit_ns - waited_ns)))
+        if outcome != PENDING:
+            return outcome
+        if reason := why_hopeless():
+            # A peer may have sent its last message since the turn ended.
+            if (outcome := kernel(*arguments, 0, 0)) != PENDING:
+                return outcome
+            raise RuntimeError(reason)
         waited_ns = time.monotonic_ns() - start_ns
         if waited_ns >= limit_ns:
-            return False
-    return True
+            return PENDING
 
 
-def timed_out(op: str, timeout_s: float | None, missing: str) -> TimeoutError:
+def timed_out(
+    op: str, timeout_s: float | None, missing: str, untouched: str = "consumed"
+) -> TimeoutError:
     return TimeoutError(
         f"{op}: after timeout_s={timeout_s}, {missing}. "
-        "Nothing was consumed, so the call can be repeated."
+        f"Nothing was {untouched}, so the call can be repeated."
     )
 
 

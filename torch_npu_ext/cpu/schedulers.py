@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from torch_npu_ext.cpu.afd_library import PENDING
 from torch_npu_ext.cpu.afd_registry import Registration, context_bytes, find_registration
 from torch_npu_ext.cpu.afd_waiting import listing, timed_out, wait
 from torch_npu_ext.meta.schedule_context import ATTENTION, FFN, READY
@@ -17,8 +18,9 @@ def schedule_attention(
     awaited = (checked_cursor(op, ATTENTION, content, micro_batches) + 1) % micro_batches
     result = context if in_place else context.clone()
     arguments = (registration.memory_address, context.data_ptr(), result.data_ptr(), awaited)
-    if not wait(op, registration, registration.kernels.attention, arguments, timeout_s):
-        raise timed_out(op, timeout_s, _missing_slots(registration, awaited))
+    kernel = registration.kernels.attention_turn
+    if wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op)) == PENDING:
+        raise timed_out(op, timeout_s, missing_slots(registration, awaited))
     return result
 
 
@@ -37,17 +39,18 @@ def schedule_ffn(
     result = context if in_place else context.clone()
     addresses = (registration.memory_address, context.data_ptr(), result.data_ptr())
     arguments = (*addresses, awaited, sync_group_size)
-    if not wait(op, registration, registration.kernels.ffn, arguments, timeout_s):
-        raise timed_out(op, timeout_s, _missing_sessions(registration, awaited, sync_group_size))
+    kernel = registration.kernels.ffn_turn
+    if wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op)) == PENDING:
+        raise timed_out(op, timeout_s, missing_sessions(registration, awaited, sync_group_size))
     return result
 
 
-def _missing_slots(registration: Registration, micro_batch: int) -> str:
+def missing_slots(registration: Registration, micro_batch: int) -> str:
     missing = (registration.token_info()[micro_batch] != READY).nonzero().tolist()
     return f"micro-batch {micro_batch} lacks (token, slot) {listing(list(map(tuple, missing)))}"
 
 
-def _missing_sessions(registration: Registration, awaited: int, group_size: int) -> str:
+def missing_sessions(registration: Registration, awaited: int, group_size: int) -> str:
     is_missing = registration.token_info()[..., 0] != READY
 
     def describe(micro_batch: int) -> str:

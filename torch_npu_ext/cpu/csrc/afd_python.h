@@ -38,3 +38,19 @@ EXPORTED int ffn_turn(const Memory* memory, const char* context, char* result,
     return schedule_ffn(memory, context, result, polling_index, group_size, waited_ns, length_ns);
   });
 }
+
+EXPORTED int tokens_turn(TokenSend* call, int64_t waited_ns, int64_t length_ns) {
+  return without_gil([&] { return write_tokens(call, waited_ns, length_ns); });
+}
+
+EXPORTED int results_turn(ResultSend* call) {
+  return without_gil([&] { return write_results(call); });
+}
+
+EXPORTED int batching_turn(Batching* call, int64_t waited_ns, int64_t length_ns) {
+  return without_gil([&] { return batch_tokens(call, waited_ns, length_ns); });
+}
+
+EXPORTED int combine_turn(Combine* call, int64_t waited_ns, int64_t length_ns) {
+  return without_gil([&] { return combine_tokens(call, waited_ns, length_ns); });
+}

@@ -45,15 +45,20 @@ class FfnWindow {
 
   void take_group(int64_t first, int64_t micro_batch) {
     for (int64_t session = first; session < first + group_size_; ++session, ++taken_) {
-      int32_t* head = record(session, micro_batch);
-      int32_t *ids = head + kRecordHeadWords, *row = memory_.expert_ids + taken_ * memory_.slots;
+      const int32_t* head = record(session, micro_batch);
+      int32_t* row = memory_.expert_ids + taken_ * memory_.slots;
       memory_.layer_ids[taken_] = head[1];
       memory_.session_ids[taken_] = session;
       memory_.micro_batch_ids[taken_] = micro_batch;
-      __builtin_memcpy(row, ids, memory_.slots * sizeof *ids);
-      for (int64_t slot = 0; slot < memory_.slots; ++slot) ids[slot] = kTakenExpertId;
-      clear_flag(head);
+      __builtin_memcpy(row, head + kRecordHeadWords, memory_.slots * sizeof *row);
+      release(session, micro_batch, kTakenExpertId);
     }
+  }
+
+  void release(int64_t session, int64_t micro_batch, int32_t empty_id) const {
+    int32_t* head = record(session, micro_batch);
+    for (int64_t slot = 0; slot < memory_.slots; ++slot) head[kRecordHeadWords + slot] = empty_id;
+    clear_flag(head);
   }
 
   void take_complete_groups() {
@@ -64,15 +69,39 @@ class FfnWindow {
 
   uint32_t taken() const { return taken_; }
 
- private:
   int32_t* record(int64_t session, int64_t micro_batch) const {
     const int64_t index = session * memory_.micro_batches + micro_batch;
     return memory_.token_info + index * (kRecordHeadWords + memory_.slots);
   }
 
+ private:
   const Memory& memory_;
   const int64_t group_size_;
   int64_t taken_ = 0;
+};
+
+// The flags of one micro-batch.
+class AttentionWindow {
+ public:
+  AttentionWindow(const Memory& memory, int64_t micro_batch)
+      : flags_(memory.token_info + micro_batch * memory.slots),
+        slots_(memory.slots),
+        micro_batch_(micro_batch) {}
+
+  bool is_complete() const {
+    for (int64_t slot = 0; slot < slots_; ++slot)
+      if (!is_ready(flags_ + slot)) return false;
+    return true;
+  }
+
+  void take(char* context) const {
+    for (int64_t slot = 0; slot < slots_; ++slot) clear_flag(flags_ + slot);
+    set_field<uint32_t>(context, kMicroBatchIdOffset, micro_batch_);
+  }
+
+ private:
+  int32_t* const flags_;
+  const int64_t slots_, micro_batch_;
 };
 
 // Both poll `context` and write to `result`, which is that context or a copy of it. They write
@@ -80,17 +109,10 @@ class FfnWindow {
 
 EXPORTED int schedule_attention(const Memory* memory, const char* context, char* result,
                                 int64_t micro_batch, int64_t waited_ns, int64_t length_ns) {
-  int32_t* flags = memory->token_info + micro_batch * memory->slots;
+  const AttentionWindow window(*memory, micro_batch);
   const Turn turn{context, &memory->stop_request, waited_ns, length_ns};
-  const Outcome outcome = turn.wait_until([&] {
-    for (int64_t slot = 0; slot < memory->slots; ++slot)
-      if (!is_ready(flags + slot)) return false;
-    return true;
-  });
-  if (outcome == kDone) {
-    for (int64_t slot = 0; slot < memory->slots; ++slot) clear_flag(flags + slot);
-    set_field<uint32_t>(result, kMicroBatchIdOffset, micro_batch);
-  }
+  const Outcome outcome = turn.wait_until([&] { return window.is_complete(); });
+  if (outcome == kDone) window.take(result);
   return note_stop(outcome, result);
 }
 

@@ -9,7 +9,7 @@
 #include <stdint.h>
 #include <time.h>
 
-enum Outcome : int { kDone, kStopped, kPending };
+enum Outcome : int { kDone, kStopped, kPending, kRefused };
 
 // A peer that answers within kSpinNs is noticed at once. For most of that time the core is offered
 // to other threads, since the peer itself may be queueing for it.
@@ -41,12 +41,13 @@ inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // One turn of a wait. Python runs between turns, to handle signals and the timeout.
 struct Turn {
-  const char* context;
+  const char* context;          // null for a kernel that reads no run_flag
   const int32_t* stop_request;  // the holder's, which every copy of a context obeys
   int64_t waited_ns;            // in earlier turns
   int64_t length_ns;
 
   bool is_stopped() const {
+    if (!context) return false;
     if (__atomic_load_n(stop_request, __ATOMIC_ACQUIRE)) return true;
     // Byte by byte, because a context may lie at any address.
     for (int byte = 0; byte < 4; ++byte)

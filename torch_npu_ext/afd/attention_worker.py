@@ -1,0 +1,183 @@
+"""The side of an exchange that routes tokens to experts, and gets their weighted sums back."""
+
+import collections
+import operator
+import threading
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext._torch_private import never_compiled
+from torch_npu_ext.afd.config import Config
+from torch_npu_ext.afd.engine import Engine
+from torch_npu_ext.afd.worker import Worker
+
+_ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+class Pending:
+    """A micro-batch that is under way."""
+
+    def __init__(self, worker: "AttentionWorker", weights: Tensor, dtype: torch.dtype) -> None:
+        self._worker, self._weights, self._dtype = worker, weights, dtype
+        self._result: Tensor | None = None
+
+    @never_compiled
+    def result(self) -> Tensor:
+        """Waits for the sums, [tokens, hidden_size] in the dtype of `x`. Any order will do."""
+        return self._worker._collect_through(self)
+
+
+class AttentionWorker(Worker):
+    """Sends this rank's tokens to the experts. Creating the workers is collective.
+
+    Several threads may share it. A wait for results raises TimeoutError after `timeout_s` seconds
+    (CPU only), and can then be repeated.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        process_group: Any = None,
+        *,
+        device: torch.device | str = "cpu",
+        transport: str | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        self._timeout_s = timeout_s
+        self._under_way: collections.deque[Pending] = collections.deque()
+        self._next_micro_batch = 0
+        self._sending = threading.RLock()
+        # One thread waits on the window for all. The others may send meanwhile.
+        self._collecting, self._collected = threading.Lock(), threading.Condition()
+        super().__init__(config, process_group, device, transport)
+
+    @never_compiled
+    def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0) -> Tensor:
+        """`submit(...).result()`."""
+        return self.submit(x, expert_ids, weights, layer).result()
+
+    @never_compiled
+    def submit(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0) -> Pending:
+        """Sends `x` [tokens, hidden_size], with `expert_ids` and `weights` [tokens, top_k].
+
+        If all micro-batches are under way, it first waits for the oldest. The arguments may be
+        changed as soon as it returns.
+        """
+        self._check_batch(x, expert_ids, weights, layer := operator.index(layer))
+        pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype)
+        with self._sending:
+            if self._is_over:
+                self._raise_over()
+            if not x.shape[0]:
+                pending._result = torch.empty_like(x)
+                return pending
+            # Only the round trip protects a micro-batch's rows in the FFN ranks' windows.
+            under_way = tuple(self._under_way)
+            if len(under_way) == self._config.micro_batches:
+                self._collect_through(under_way[0])
+            self._sender.route(x, expert_ids, layer, self._next_micro_batch)
+            try:
+                self._sender.send()
+                self._next_micro_batch = (self._next_micro_batch + 1) % self._config.micro_batches
+                self._under_way.append(pending)
+            except BaseException as error:  # how far it got is unknown
+                self._group.close(error)
+                raise
+        return pending
+
+    def close(self) -> None:
+        """Collects what is under way, and tells the FFN ranks that this one is done."""
+        with self._sending:
+            try:
+                if not self._is_over and (under_way := tuple(self._under_way)):
+                    self._collect_through(under_way[-1])
+            except BaseException as error:
+                self._group.close(error)
+                raise
+            self._group.close()
+
+    def _check_own_arguments(self, is_attention_rank: bool, is_on_npu: bool) -> None:
+        if not is_attention_rank:
+            raise ValueError(
+                f"AttentionWorker: this is rank {self._rank}, but attention_ranks is "
+                f"{self._config.attention_ranks}. Create an FfnWorker here."
+            )
+        if self._timeout_s is not None and (is_on_npu or not self._timeout_s >= 0):
+            rule = "None, as the NPU's kernels cannot time out" if is_on_npu else "at least 0"
+            raise ValueError(
+                f"AttentionWorker: timeout_s is {self._timeout_s}, but it must be {rule}."
+            )
+
+    def _prepare(self, engine: Engine) -> None:
+        self._sender = engine.sender(self._place)
+
+    def _why_over(self) -> str | None:
+        layout = self._layout
+        return self._group.why_unreachable(range(layout.config.attention_ranks, layout.world_size))
+
+    def _raise_over(self) -> NoReturn:
+        raise RuntimeError(f"AttentionWorker: {self._why_over()}.")
+
+    def _collect_through(self, pending: Pending) -> Tensor:
+        """The window gives up its micro-batches in turn, so older ones are collected first."""
+        while pending._result is None:
+            with self._collected:
+                if not self._collecting.acquire(blocking=False):
+                    if pending._result is None:
+                        self._collected.wait()
+                    continue
+            try:
+                if pending._result is None:
+                    self._collect_oldest()
+            finally:
+                with self._collected:
+                    self._collecting.release()
+                    self._collected.notify_all()
+        return pending._result
+
+    def _collect_oldest(self) -> None:
+        oldest = self._under_way[0]
+        try:
+            if has_arrived := self._wait(self._sender.wait, self._timeout_s):
+                sums = self._sender.combine(oldest._weights)
+                oldest._result = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
+                self._under_way.popleft()
+        except TimeoutError:
+            raise
+        except BaseException as error:  # it may have taken the flags without their rows
+            self._group.close(error)
+            raise
+        if not has_arrived:
+            self._raise_over()
+
+    def _check_batch(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> None:
+        config = self._config
+        for name, tensor, width in (
+            ("x", x, config.hidden_size),
+            ("expert_ids", expert_ids, config.top_k),
+            ("weights", weights, config.top_k),
+        ):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(
+                    f"AttentionWorker: {name} is a {type(tensor).__name__}, not a tensor."
+                )
+            if tensor.dim() != 2 or tensor.shape != (x.shape[0], width):
+                _refuse(f"the shape of {name}", list(tensor.shape), f"it must be [tokens, {width}]")
+            if tensor.device != self._device:
+                _refuse(f"the device of {name}", tensor.device, f"the worker is on {self._device}")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                _refuse(name, "to be differentiated", "no gradient comes back. Use torch.no_grad()")
+            if name != "expert_ids" and not tensor.is_floating_point():
+                _refuse(f"the dtype of {name}", tensor.dtype, "it must be floating point")
+        if expert_ids.dtype not in _ID_DTYPES:
+            _refuse("the dtype of expert_ids", expert_ids.dtype, "it must be an integer type")
+        if (tokens := x.shape[0]) > config.batch_size:
+            _refuse("the number of tokens", tokens, f"batch_size is {config.batch_size}")
+        if not 0 <= layer < config.layers:
+            _refuse("layer", layer, f"it must be from 0 to {config.layers - 1}")
+
+
+def _refuse(name: str, value: object, rule: str) -> NoReturn:
+    raise ValueError(f"AttentionWorker: {name} is {value}, but {rule}.")

@@ -1,0 +1,58 @@
+"""The steps that a worker leaves to its device. through_ops.py and direct.py each provide them."""
+
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn, Protocol
+
+from torch import Tensor
+
+from torch_npu_ext.afd.layout import Layout
+from torch_npu_ext.transport.group import WindowGroup
+
+
+class Place(NamedTuple):
+    layout: Layout
+    group: WindowGroup
+    context: Tensor
+
+
+class Sender(Protocol):
+    """One thread at a time routes and sends, and one at a time waits and combines."""
+
+    def route(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> None:
+        """Prepares the next `send`, or refuses an expert id. No peer sees anything yet."""
+
+    def send(self) -> None: ...
+
+    def wait(self, timeout_s: float | None) -> None:
+        """Until the oldest micro-batch is back, or until a stop."""
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """Of that micro-batch. Its padding, which may hold anything, is not read."""
+
+
+class Batch(NamedTuple):
+    x: Tensor  # may have more rows than have arrived
+    scales: Tensor
+    local_ids: list[int]  # ascending
+    counts: list[int]
+
+
+class Server(Protocol):
+    def wait(self, timeout_s: float | None) -> None:
+        """Until any micro-batch has arrived, or until a stop."""
+
+    def take(self) -> Batch: ...
+
+    def answer(self, results: Tensor, rows: slice) -> None:
+        """Sends the results for these rows of the last batch."""
+
+
+class Engine(NamedTuple):
+    sender: Callable[[Place], Sender]
+    server: Callable[[Place], Server]
+
+
+def refuse_expert(expert: int, experts: int) -> NoReturn:
+    raise ValueError(
+        f"AttentionWorker: an expert id is {expert}, but it must be from 0 to {experts - 1}."
+    )

@@ -1,0 +1,106 @@
+"""The workers' steps as calls of the public ops. This is how they run on the NPU."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.afd.engine import Batch, Engine, Place, refuse_expert
+from torch_npu_ext.meta.schedule_context import READY, WORD_BYTES
+from torch_npu_ext.meta.sends import INT8_MODE
+from torch_npu_ext.ops import exchange as ops
+from torch_npu_ext.ops.schedulers import attention_worker_scheduler_, ffn_worker_scheduler_
+
+
+def _schedule(scheduler: Any, context: Tensor, timeout_s: float | None) -> None:
+    scheduler(context, timeout_s=timeout_s)
+    if not context.is_cpu:  # only then can the host tell a stop from an arrival
+        torch.get_device_module(context.device).current_stream(context.device).synchronize()
+
+
+class OpsSender:
+    def __init__(self, place: Place) -> None:
+        self._layout, self._group, self._context = place
+        config, device = self._layout.config, self._group.device
+        batch = config.batch_size
+
+        def number(value: int) -> Tensor:
+            return torch.tensor([value], dtype=torch.int32, device=device)
+
+        self._session, self._layer_zero = number(self._group.rank), number(0)
+        self._micro_batch_ids = [number(m) for m in range(config.micro_batches)]
+        tables = self._layout.expert_rank_tables(self._group.rank)
+        self._tables = [table.clone().to(device) for table in tables]
+        self._x = torch.zeros(1, batch, config.hidden_size, dtype=config.dtype, device=device)
+        self._ids = torch.zeros(1, batch, config.top_k, dtype=torch.int32, device=device)
+        self._mask = torch.zeros(1, batch, dtype=torch.bool, device=device)
+        self._positions = torch.arange(batch, device=device)[None]
+        flags = self._group.window[: WORD_BYTES * config.micro_batches * batch * self._layout.slots]
+        self._flags = flags.view(torch.int32).view(self._layout.flags_shape)
+
+    def route(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> None:
+        # Before they are narrowed to 32 bits, and because the device would not check them.
+        experts = self._layout.config.experts
+        for expert in torch.stack(torch.aminmax(expert_ids)).tolist():
+            if not 0 <= expert < experts:
+                refuse_expert(expert, experts)
+        tokens = x.shape[0]
+        self._x[0, :tokens], self._ids[0, :tokens] = x, expert_ids
+        torch.lt(self._positions, tokens, out=self._mask)
+        self._routed = tokens, layer, micro_batch
+
+    def send(self) -> None:
+        (tokens, layer, micro_batch), layout = self._routed, self._layout
+        # The device sets the padding's flags too, but perhaps in the communicator's default window.
+        self._flags[micro_batch, tokens:].fill_(READY)
+        ops.attention_to_ffn(
+            *(self._x, self._session, self._micro_batch_ids[micro_batch], self._layer_zero),
+            *(self._ids, self._tables[layer], self._group.name, layout.world_size),
+            *(layout.records_shape, layout.tokens_shape, layout.flags_shape, layout.config.experts),
+            active_mask=self._mask,
+            quant_mode=INT8_MODE if layout.config.quantize else 0,
+            sync_flag=1,
+            ffn_start_rank_id=layout.config.attention_ranks,
+        )
+
+    def wait(self, timeout_s: float | None) -> None:
+        _schedule(attention_worker_scheduler_, self._context, timeout_s)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        hidden, dtype = self._layout.config.hidden_size, self._layout.result_dtype
+        return ops.attention_worker_combine(
+            self._context, weights, self._layer_zero, hidden, token_dtype=dtype
+        )[0]
+
+
+class OpsServer:
+    def __init__(self, place: Place) -> None:
+        self._layout, self._group, self._context = place
+        config = self._layout.config
+        self._local_ids = self._layout.local_ids(self._group.rank)
+        sessions = config.attention_ranks * config.micro_batches
+        self._room = [sessions, config.batch_size, self._layout.slots, config.hidden_size]
+
+    def wait(self, timeout_s: float | None) -> None:
+        _schedule(ffn_worker_scheduler_, self._context, timeout_s)
+
+    def take(self) -> Batch:
+        x, group_list, *self._origins, scales, _ = ops.ffn_worker_batching(
+            self._context, self._local_ids, self._room, token_dtype=self._layout.token_dtype
+        )
+        if (folded := self._layout.config.micro_batches) > 1:
+            self._origins[:2] = self._origins[0] // folded, self._origins[0] % folded
+        # On the device, what follows the first empty group is garbage.
+        groups = list(itertools.takewhile(lambda group: group[1], group_list.tolist()))
+        return Batch(x, scales, [group[0] for group in groups], [group[1] for group in groups])
+
+    def answer(self, results: Tensor, rows: slice) -> None:
+        count = results.new_full([1], results.shape[0], dtype=torch.int64)
+        ops.ffn_to_attention(
+            *(results, *(origin[rows] for origin in self._origins), count, self._group.name),
+            *(self._layout.world_size, self._layout.flags_shape, self._layout.results_shape),
+        )
+
+
+ENGINE = Engine(OpsSender, OpsServer)

@@ -1,0 +1,1 @@
+"""Windows, and the groups of ranks that reach them: by shared memory, Gloo or HCCL."""

@@ -1,0 +1,75 @@
+"""The set-up that all ranks go through together, over a Gloo group of our own.
+
+Our own, because its threads block in `recv` for as long as the windows are open, and because the
+user's group may be HCCL's or have a timeout that an idle rank would reach.
+"""
+
+import datetime
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# Ranks that load a checkpoint first can arrive far apart. This is torch's own default.
+_TIMEOUT = datetime.timedelta(minutes=30)
+_REPORT_BYTES, _PROBLEM_CHARACTERS = 4096, 600
+
+
+def describe(error: BaseException) -> str:
+    """Short enough to send, and valid UTF-8."""
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")[:_PROBLEM_CHARACTERS]
+    return text.encode(errors="replace").decode()
+
+
+class Meeting:
+    def __init__(self, op: str, process_group: Any) -> None:
+        if process_group is None:
+            if not (dist.is_available() and dist.is_initialized()):
+                raise RuntimeError(
+                    f"{op}: there is no process group. Start the program with torchrun, and call "
+                    "torch.distributed.init_process_group() first."
+                )
+            process_group = dist.group.WORLD
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                f"{op}: process_group is {process_group!r}, but it must be None or a "
+                "torch.distributed.ProcessGroup that this rank belongs to."
+            )
+        self.op, self.process_group = op, process_group
+        self.rank, self.world_size = process_group.rank(), process_group.size()
+        store = process_group.get_group_store()
+        number = store.add(f"torch_npu_ext/meetings/{self.rank}", 1)
+        own_keys = dist.PrefixStore(f"torch_npu_ext/{number}", store)
+        self.gloo: Any = dist.ProcessGroupGloo(own_keys, self.rank, self.world_size, _TIMEOUT)
+
+    def run(self, step: Callable[[], Any]) -> list[Any]:
+        """Each rank's result of `step`, as JSON carries it. If one raises, then all do."""
+        try:
+            report = {"result": step()}
+        except Exception as error:
+            self._gather({"problem": describe(error)})
+            raise
+        reports = self._gather(report)
+        for rank, report in enumerate(reports):
+            if "problem" in report:
+                raise RuntimeError(f"{self.op}: rank {rank} failed to set up: {report['problem']}")
+        return [report["result"] for report in reports]
+
+    def agree(self, settings: Callable[[], Mapping[str, Any]]) -> None:
+        first, *others = self.run(settings)
+        for rank, theirs in enumerate(others, start=1):
+            for name in first | theirs:
+                if theirs.get(name) != first.get(name):
+                    raise ValueError(
+                        f"{self.op}: {name} is {first.get(name)} on rank 0 and "
+                        f"{theirs.get(name)} on rank {rank}, but it must be the same on all."
+                    )
+
+    def _gather(self, report: Any) -> list[Any]:
+        text = json.dumps(report, ensure_ascii=False).encode().ljust(_REPORT_BYTES)
+        own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        everyones = [torch.empty_like(own) for _ in range(self.world_size)]
+        self.gloo.allgather([everyones], [own]).wait()
+        return [json.loads(bytes(theirs.tolist())) for theirs in everyones]
