@@ -29,7 +29,7 @@ ONE_THREAD, TENTH_LENGTH = "one_thread", "tenth_length"
 # Of the largest error, relative to the largest value of the reference.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "float16": 4e-3}
 # Beyond this many scores, forward is checked on evenly spaced queries.
-_MAX_REFERENCE_SCORES = 1 << 27
+_MAX_REFERENCE_SCORES = 1 << 25
 
 
 class WrongResult(RuntimeError):

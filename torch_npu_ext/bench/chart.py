@@ -44,8 +44,8 @@ def draw_chart(file: Path, measurements: Sequence[Measurement]) -> None:
             axes.bar_label(bars, factors, padding=2, fontsize="small")
     limits = {n: row.ours.limits.matmul_limit_ms for n, row in enumerate(rows) if row.ours.limits}
     if limits:
-        ends = [[n + side for n in limits] for side in (-0.45, 0.45)]
-        axes.hlines(list(limits.values()), *ends, "black", "dotted", label="matmul limit")
+        left, right = ([n + side for n in limits] for side in (-0.45, 0.45))
+        axes.hlines(list(limits.values()), left, right, "black", "dotted", label="matmul limit")
     axes.set_xticks(range(len(rows)), [label.replace(" ", "\n") for label in labels])
     axes.set_ylabel("ms (lower is faster)")
     axes.margins(x=0.02, y=0.1)

@@ -64,14 +64,14 @@ def _full_and_causal(*setups_and_rounds: tuple[Setup, int]) -> list[Case]:
 
 # Slow cases take fewer rounds, so that all suites together take minutes.
 SUITES: dict[str, list[Case]] = {
-    "forward": [Case(name) for name in CPU_VARIANTS],
-    "bfloat16": [Case(name, Setup(dtype="bfloat16"), rounds=7) for name in CPU_VARIANTS],
-    "training": [Case(name, phase="forward_backward", rounds=7) for name in CPU_VARIANTS],
+    "forward": [Case(name, rounds=11) for name in CPU_VARIANTS],
+    "bfloat16": [Case(name, Setup(dtype="bfloat16"), rounds=5) for name in CPU_VARIANTS],
+    "training": [Case(name, phase="forward_backward", rounds=5) for name in CPU_VARIANTS],
     "short": [
         Case("full", Setup(heads=32, kv_heads=8, length=8192, queries=1, head_dim=128)),
         Case("causal", Setup(length=16)),
     ],
-    "head_dims": _full_and_causal(*((Setup(head_dim=size), 7) for size in (32, 80, 128, 256))),
+    "head_dims": _full_and_causal(*((Setup(head_dim=size), 5) for size in (32, 80, 128, 256))),
     "sizes": _full_and_causal(
         (Setup(length=128), 11),
         (Setup(length=512), 11),
@@ -87,7 +87,7 @@ SUITES: dict[str, list[Case]] = {
         ),
         Case("window", Setup(length=20480), peers=(TENTH_LENGTH,), rounds=11),
     ],
-    "first_call": [Case(name, phase="first_call") for name in ("causal", "documents", "softcap")],
+    "first_call": [Case(name, phase="first_call") for name in ("causal", "alibi")],
     "block_mask": [
         Case(name, Setup(length=16384), "block_mask", rounds=7) for name in ("causal", "documents")
     ],
