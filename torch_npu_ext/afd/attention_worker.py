@@ -140,8 +140,8 @@ class AttentionWorker(Worker):
     def _collect_oldest(self) -> None:
         oldest = self._under_way[0]
         try:
-            if has_arrived := self._wait(self._sender.wait, self._timeout_s):
-                sums = self._sender.combine(oldest._weights)
+            sums = self._timed(self._sender.collect, oldest._weights, self._timeout_s)
+            if has_arrived := not self._is_over:
                 oldest._result = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
                 self._under_way.popleft()
         except TimeoutError:

@@ -38,7 +38,6 @@ class _End:
         self._config = layout.config
         self._registration = find_registration(op, side, context, context_bytes(op, context))
         self._kernels, self._context = self._registration.kernels, context.data_ptr()
-        self._addresses = (self._registration.memory_address, self._context, self._context)
         self._peers, self._row_bytes = self._group.peers, row_bytes
         self._rows_to = Scratch(COUNT_BYTES * layout.world_size)
         self._row_counts = self._rows_to.counts(layout.world_size)
@@ -70,7 +69,6 @@ class DirectSender(_End):
             Scratch(TOKEN_ROUTE_BYTES * slots),
             Scratch(hidden + SCALE_BYTES),
         )
-        self._layers = (ctypes.c_int32 * 2)()
         record_bytes = WORD_BYTES * layout.records_shape[2]
         rows_start = aligned(config.attention_ranks * config.micro_batches * record_bytes)
         self._sends, self._combines = [], []
@@ -99,12 +97,13 @@ class DirectSender(_End):
             combine = afd_calls.Combine(
                 memory=self._registration.memory_address,
                 rows=fields.token_data_buf + micro_batch * slots * 2 * hidden,
-                layer=ctypes.addressof(self._layers),
-                next_layer=ctypes.addressof(self._layers) + WORD_BYTES,
+                context=self._context,
                 is_bfloat16=is_bfloat16,
                 hidden=hidden,
                 routed=config.top_k,
                 micro_batch=micro_batch,
+                waits=True,
+                obeys_stop=True,
             )
             self._sends.append(send)
             self._combines.append(combine)
@@ -130,17 +129,14 @@ class DirectSender(_End):
         wait(self._kernels.tokens_turn, (ctypes.addressof(send),), None, self._why_hopeless)
         delivery.post(self._group.address)
 
-    def wait(self, timeout_s: float | None) -> None:
-        kernel, arguments = self._kernels.attention_turn, (*self._addresses, self._oldest)
+    def collect(self, weights: Tensor, timeout_s: float | None) -> Tensor:
+        config, combine, weights = self._config, self._combines[self._oldest], _dense(weights)
+        combine.tokens, combine.tokens_done = weights.shape[0], 0
+        sums = torch.empty(combine.tokens, config.hidden_size, dtype=config.dtype, device=_CPU)
+        combine.weights, combine.y = weights.data_ptr(), sums.data_ptr()
+        kernel, arguments = self._kernels.combine_turn, (ctypes.addressof(combine),)
         if wait(kernel, arguments, timeout_s, self._why_hopeless) == PENDING:
             raise timed_out(self._op, timeout_s, missing_slots(self._registration, self._oldest))
-
-    def combine(self, weights: Tensor) -> Tensor:
-        config, combine, weights = self._config, self._combines[self._oldest], weights.contiguous()
-        combine.tokens = tokens = weights.shape[0]
-        sums = torch.empty(tokens, config.hidden_size, dtype=config.dtype, device=_CPU)
-        combine.weights, combine.y = weights.data_ptr(), sums.data_ptr()
-        self._kernels.combine_turn(ctypes.addressof(combine), 0, 0)
         self._oldest = (self._oldest + 1) % config.micro_batches
         return sums
 
@@ -196,14 +192,15 @@ class DirectServer(_End):
             folded=config.micro_batches,
         )
 
-    def wait(self, timeout_s: float | None) -> None:
+    def wait(self) -> None:
         # There is one micro-batch, and each session is a group of its own.
-        wait(self._kernels.ffn_turn, (*self._addresses, 0, 1), timeout_s, self._why_hopeless)
+        arguments = (self._registration.memory_address, self._context, self._context, 0, 1)
+        wait(self._kernels.ffn_turn, arguments, None, self._why_hopeless)
 
     def take(self) -> Batch:
         batching = self._batching
         batching.records = records = self._out_num.value
-        batching.capacity = rows = self._kernels.count_taken_rows(self._addresses[0], records)
+        batching.capacity = rows = self._kernels.count_taken_rows(batching.memory, records)
         x = torch.empty(rows, self._config.hidden_size, dtype=self._token_dtype, device=_CPU)
         batching.y = x.data_ptr()
         if self._kernels.batching_turn(ctypes.addressof(batching), 0, 0) != DONE:

@@ -16,18 +16,18 @@ class Place(NamedTuple):
 
 
 class Sender(Protocol):
-    """One thread at a time routes and sends, and one at a time waits and combines."""
+    """One thread at a time routes and sends, and one at a time collects."""
 
     def route(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> None:
         """Prepares the next `send`, or refuses an expert id. No peer sees anything yet."""
 
     def send(self) -> None: ...
 
-    def wait(self, timeout_s: float | None) -> None:
-        """Until the oldest micro-batch is back, or until a stop."""
+    def collect(self, weights: Tensor, timeout_s: float | None) -> Tensor:
+        """Waits for the oldest micro-batch, and sums it. After a stop the sums mean nothing.
 
-    def combine(self, weights: Tensor) -> Tensor:
-        """Of that micro-batch. Its padding, which may hold anything, is not read."""
+        Its padding, which may hold anything, is not read.
+        """
 
 
 class Batch(NamedTuple):
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 class Server(Protocol):
-    def wait(self, timeout_s: float | None) -> None:
+    def wait(self) -> None:
         """Until any micro-batch has arrived, or until a stop."""
 
     def take(self) -> Batch: ...

@@ -44,9 +44,11 @@ class FfnWorker(Worker):
             raise RuntimeError("FfnWorker: serve() is already running.")
         try:
             with torch.no_grad():
-                while self._wait(self._server.wait, None):
+                while not self._is_over:
+                    self._timed(self._server.wait)
                     with self._stepping:
-                        self._answer()
+                        if not self._is_over:
+                            self._answer()
         except BaseException as error:
             self._group.close(error)
             raise

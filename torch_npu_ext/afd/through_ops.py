@@ -64,10 +64,8 @@ class OpsSender:
             ffn_start_rank_id=layout.config.attention_ranks,
         )
 
-    def wait(self, timeout_s: float | None) -> None:
+    def collect(self, weights: Tensor, timeout_s: float | None) -> Tensor:
         _schedule(attention_worker_scheduler_, self._context, timeout_s)
-
-    def combine(self, weights: Tensor) -> Tensor:
         hidden, dtype = self._layout.config.hidden_size, self._layout.result_dtype
         return ops.attention_worker_combine(
             self._context, weights, self._layer_zero, hidden, token_dtype=dtype
@@ -82,8 +80,8 @@ class OpsServer:
         sessions = config.attention_ranks * config.micro_batches
         self._room = [sessions, config.batch_size, self._layout.slots, config.hidden_size]
 
-    def wait(self, timeout_s: float | None) -> None:
-        _schedule(ffn_worker_scheduler_, self._context, timeout_s)
+    def wait(self) -> None:
+        _schedule(ffn_worker_scheduler_, self._context, None)
 
     def take(self) -> Batch:
         x, group_list, *self._origins, scales, _ = ops.ffn_worker_batching(

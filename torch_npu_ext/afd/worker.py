@@ -19,6 +19,7 @@ from torch_npu_ext.transport.meeting import Meeting
 from torch_npu_ext.transport.opening import device_type
 
 Self = TypeVar("Self", bound="Worker")
+Result = TypeVar("Result")
 ENGINES: dict[str, Engine] = {"cpu": direct.ENGINE, "npu": through_ops.ENGINE}
 
 
@@ -91,14 +92,12 @@ class Worker:
             self._is_over = True
             self._holder.stop_schedule()
 
-    def _wait(self, wait: Callable[[float | None], None], timeout_s: float | None) -> bool:
-        """False if the exchange is over, whether or not anything has arrived."""
+    def _timed(self, wait: Callable[..., Result], *arguments: Any) -> Result:
         start_s = time.perf_counter()
         try:
-            wait(timeout_s)
+            return wait(*arguments)
         finally:
             self._waited_s += time.perf_counter() - start_s
-        return not self._is_over
 
     def _settings(self, config: Config) -> dict[str, str]:
         if not isinstance(config, Config):

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from torch_npu_ext.meta.schedulers import refuse
 
 # The sizes of what the kernels keep in scratch memory.
-COUNT_BYTES, TOKEN_ROUTE_BYTES, RESULT_ROUTE_BYTES, ARRIVAL_BYTES = 8, 12, 16, 20
+COUNT_BYTES, TOKEN_ROUTE_BYTES, RESULT_ROUTE_BYTES, ARRIVAL_BYTES = 8, 12, 24, 20
 
 
 def _pointers(names: str) -> list[tuple[str, Any]]:
@@ -71,6 +71,7 @@ class Combine(ctypes.Structure):
         *_pointers("memory context rows weights layer"),
         *_integers("is_bfloat16 hidden tokens routed micro_batch waits"),
         *_pointers("y next_layer"),
+        *_integers("obeys_stop tokens_done"),
     )
 
 

@@ -36,6 +36,8 @@ struct Combine {
   int64_t is_bfloat16, hidden, tokens, routed, micro_batch, waits;
   u16* y;
   int32_t* next_layer;
+  int64_t obeys_stop;
+  int64_t tokens_done;  // in earlier turns
 };
 
 EXPORTED int64_t count_taken_rows(const Memory* memory, int64_t records) {
@@ -126,18 +128,22 @@ EXPORTED int batch_tokens(Batching* call, int64_t waited_ns, int64_t length_ns) 
   return kDone;
 }
 
+// Sums each token as soon as its rows are there, while the later ones are still being written.
 EXPORTED int combine_tokens(Combine* call, int64_t waited_ns, int64_t length_ns) {
   const AttentionWindow window(*call->memory, call->micro_batch);
-  const Outcome outcome = Turn{nullptr, nullptr, waited_ns, length_ns}.wait_until(
-      [&] { return !call->waits || window.is_complete(); });
-  if (outcome != kDone) return outcome;
   const auto combine = call->is_bfloat16 ? combine_rows<BFloat16> : combine_rows<Float16>;
-  const int64_t hidden = call->hidden, routed = call->routed;
-  for (int64_t token = 0; token < call->tokens; ++token) {
-    const u16* rows = call->rows + token * (routed + 1) * hidden;
-    combine(call->y + token * hidden, rows, call->weights + token * routed, routed, hidden);
-  }
-  *call->next_layer = *call->layer + 1;
+  const int64_t hidden = call->hidden, routed = call->routed, slots = routed + 1;
+  const int32_t* stop_request = call->obeys_stop ? &call->memory->stop_request : nullptr;
+  const Outcome outcome = Turn{call->context, stop_request, waited_ns, length_ns}.wait_until([&] {
+    for (int64_t& token = call->tokens_done; token < call->tokens; ++token) {
+      if (call->waits && !window.has_slots(token * slots, (token + 1) * slots)) return false;
+      const u16* rows = call->rows + token * slots * hidden;
+      combine(call->y + token * hidden, rows, call->weights + token * routed, routed, hidden);
+    }
+    return true;
+  });
+  if (outcome != kDone) return outcome;
+  if (call->layer) *call->next_layer = *call->layer + 1;
   if (call->waits) window.take(call->context);
   return kDone;
 }

@@ -34,27 +34,64 @@ float quantise_row(i8* to, const u16* row, const float* smoothing, i64 hidden) {
   return 1.0f / ratio;
 }
 
-// Several vectors at once, because each sum is one long chain of additions.
-template <class Format, int Vectors>
-INLINE void combine_lanes(u16* to, const u16* rows, const float* weights, i64 routed, i64 hidden,
-                          i64 count) {
-  F32 sums[Vectors] = {};
-  for (i64 slot = 0; slot < routed; ++slot, rows += hidden)
-    UNROLL for (int v = 0; v < Vectors; ++v)
-      sums[v] += read_lanes<Format>(rows + v * kLanes, count) * weights[slot];
-  UNROLL for (int v = 0; v < Vectors; ++v) {
-    const F32 shared = read_lanes<Format>(rows + v * kLanes, count);
-    write_lanes(to + v * kLanes, Format::encode(sums[v] + shared), count);
+// 2 * kLanes neighbouring elements, as two vectors in an order that suits the format.
+template <class Format> struct Pair {
+  static INLINE void read(const u16* from, F32* to) {
+    to[0] = Format::decode(load(from)), to[1] = Format::decode(load(from + kLanes));
   }
-}
+  static INLINE void write(u16* to, const F32* from) {
+    store(to, Format::encode(from[0])), store(to + kLanes, Format::encode(from[1]));
+  }
+};
+
+// The even and the odd elements, which takes no shuffle.
+template <> struct Pair<BFloat16> {
+  static INLINE void read(const u16* from, F32* to) {
+    Vec<u32> words;
+    __builtin_memcpy(&words, from, sizeof words);
+    to[0] = (F32)(words << 16), to[1] = (F32)(words & 0xffff0000);
+  }
+  static INLINE void write(u16* to, const F32* from) {
+    const Vec<u32> words = rounded(from[0]) >> 16 | (rounded(from[1]) & 0xffff0000);
+    __builtin_memcpy(to, &words, sizeof words);
+  }
+
+ private:
+  static INLINE Vec<u32> rounded(F32 value) {
+    const Vec<u32> bits = (Vec<u32>)value;
+    return value != value ? splat<Vec<u32>>(0x7fc00000) : bits + 0x7fff + (bits >> 16 & 1);
+  }
+};
 
 // The weighted sum of `routed` consecutive rows, plus the shared expert's row after them.
 template <class Format>
 void combine_rows(u16* to, const u16* rows, const float* weights, i64 routed, i64 hidden) {
-  constexpr int kVectors = 8;
+  // Several vectors at once, because each sum is one long chain of additions. The rows come from
+  // memory, in more streams than the processor follows by itself.
+  constexpr int kVectors = 8, kStep = kVectors * kLanes, kLine = 32, kAhead = 8 * kLine;
   i64 at = 0;
-  for (; at + kVectors * kLanes <= hidden; at += kVectors * kLanes)
-    combine_lanes<Format, kVectors>(to + at, rows + at, weights, routed, hidden, kLanes);
-  for (; at < hidden; at += kLanes)
-    combine_lanes<Format, 1>(to + at, rows + at, weights, routed, hidden, hidden - at);
+  for (; at + kStep <= hidden; at += kStep) {
+    F32 sums[kVectors] = {};
+    for (i64 slot = 0; slot <= routed; ++slot) {
+      const u16* row = rows + slot * hidden + at;
+      const float weight = slot < routed ? weights[slot] : 1.0f;  // times 1 is exact
+      const u16* next = row + kAhead + (at + kAhead < hidden ? 0 : routed * hidden);
+      UNROLL for (int line = 0; line < kStep; line += kLine) __builtin_prefetch(next + line);
+      UNROLL for (int v = 0; v < kVectors; v += 2) {
+        F32 values[2];
+        Pair<Format>::read(row + v * kLanes, values);
+        sums[v] += values[0] * weight, sums[v + 1] += values[1] * weight;
+      }
+    }
+    UNROLL for (int v = 0; v < kVectors; v += 2)
+      Pair<Format>::write(to + at + v * kLanes, sums + v);
+  }
+  for (; at < hidden; at += kLanes) {
+    F32 sum{};
+    for (i64 slot = 0; slot <= routed; ++slot) {
+      const float weight = slot < routed ? weights[slot] : 1.0f;
+      sum += read_lanes<Format>(rows + slot * hidden + at, hidden - at) * weight;
+    }
+    write_lanes(to + at, Format::encode(sum), hidden - at);
+  }
 }

@@ -88,11 +88,13 @@ class AttentionWindow {
         slots_(memory.slots),
         micro_batch_(micro_batch) {}
 
-  bool is_complete() const {
-    for (int64_t slot = 0; slot < slots_; ++slot)
+  bool has_slots(int64_t first, int64_t end) const {
+    for (int64_t slot = first; slot < end; ++slot)
       if (!is_ready(flags_ + slot)) return false;
     return true;
   }
+
+  bool is_complete() const { return has_slots(0, slots_); }
 
   void take(char* context) const {
     for (int64_t slot = 0; slot < slots_; ++slot) clear_flag(flags_ + slot);

@@ -2,6 +2,8 @@
 // Writing then follows those routes alone, so it writes everything or nothing, and within bounds
 // even if another thread changes the indices meanwhile.
 
+#include <stdlib.h>
+
 // These mirror the structures in afd_calls.py.
 
 struct TokenRoute {
@@ -31,7 +33,7 @@ struct TokenSend {
 };
 
 struct ResultRoute {
-  int64_t rank, slot;
+  int64_t rank, slot, row;
 };
 
 struct ResultSend {
@@ -149,20 +151,35 @@ EXPORTED int route_results(ResultSend* call) {
       return kRefused;
     const int64_t rank = call->rank_table ? call->rank_table[session] : session;
     if (fault.unless_below("attn_rank_table", session, rank, call->world_size)) return kRefused;
-    call->routes[row] = {rank, (micro_batch * call->batch + token) * call->slots + slot};
+    call->routes[row] = {rank, (micro_batch * call->batch + token) * call->slots + slot, row};
     ++call->rows_to[rank];
   }
   return kDone;
 }
 
+inline int by_place(const void* first, const void* second) {
+  const ResultRoute& a = *static_cast<const ResultRoute*>(first);
+  const ResultRoute& b = *static_cast<const ResultRoute*>(second);
+  const int64_t difference = a.rank != b.rank ? a.rank - b.rank : a.slot - b.slot;
+  return (difference > 0) - (difference < 0);
+}
+
+// Token by token and in portions, so that the receiver can sum the first ones meanwhile.
 EXPORTED int write_results(ResultSend* call) {
-  for (int64_t row = 0; row < call->rows; ++row) {
-    const auto [rank, slot] = call->routes[row];
-    const int64_t offset = call->rows_offset + slot * call->row_stride;
-    call->destinations[rank].write_row(offset, call->x + row * call->row_bytes, call->row_bytes);
+  constexpr int64_t kPortionBytes = 256 << 10;
+  qsort(call->routes, call->rows, sizeof *call->routes, by_place);
+  const int64_t portion = 1 + kPortionBytes / call->row_bytes;
+  for (int64_t first = 0; first < call->rows; first += portion) {
+    const ResultRoute* begin = call->routes + first;
+    const ResultRoute* end = begin + least(portion, call->rows - first);
+    for (const ResultRoute* route = begin; route < end; ++route) {
+      const int64_t offset = call->rows_offset + route->slot * call->row_stride;
+      const char* row = call->x + route->row * call->row_bytes;
+      call->destinations[route->rank].write_row(offset, row, call->row_bytes);
+    }
+    finish_rows();
+    for (const ResultRoute* route = begin; route < end; ++route)
+      call->destinations[route->rank].set_flag(4 * route->slot);
   }
-  finish_rows();
-  for (int64_t row = 0; row < call->rows; ++row)
-    call->destinations[call->routes[row].rank].set_flag(4 * call->routes[row].slot);
   return kDone;
 }

@@ -41,13 +41,13 @@ inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 // One turn of a wait. Python runs between turns, to handle signals and the timeout.
 struct Turn {
-  const char* context;          // null for a kernel that reads no run_flag
-  const int32_t* stop_request;  // the holder's, which every copy of a context obeys
+  const char* context;
+  const int32_t* stop_request;  // the holder's, which every copy of a context obeys; or null
   int64_t waited_ns;            // in earlier turns
   int64_t length_ns;
 
   bool is_stopped() const {
-    if (!context) return false;
+    if (!stop_request) return false;
     if (__atomic_load_n(stop_request, __ATOMIC_ACQUIRE)) return true;
     // Byte by byte, because a context may lie at any address.
     for (int byte = 0; byte < 4; ++byte)
