@@ -194,6 +194,12 @@ def test_a_mod_near_the_limit_of_operations_builds():
 def test_numpy_numbers_serve_as_sizes_and_scale():
     mask = ext.create_block_mask(noop_mask, None, None, numpy.int64(8), numpy.int32(8))
     check(CPP.attention(), make_qkv(), block_mask=mask, scale=numpy.float32(0.5))
+    shares = set()
+    for size, scale in ((64, 0.5), (numpy.int64(64), numpy.float32(0.5))):
+        mask = ext.create_block_mask(noop_mask, None, None, 128, 128, BLOCK_SIZE=size)
+        mask.full_kv_num_blocks[0, 0, 1] = 0
+        shares.add(ext.explain(*make_qkv(128), block_mask=mask, scale=scale).computed_share)
+    assert len(shares) == 1
 
 
 def test_numbers_of_equal_value_keep_their_type():

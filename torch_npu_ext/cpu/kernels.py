@@ -113,7 +113,7 @@ def spec_and_inputs(
     if call.lists:
         lists[: len(call.lists.tensors)] = call.lists.tensors
         block_sizes = (call.lists.grid.q_block, call.lists.grid.kv_block)
-    return spec, [call.query, call.key, call.value, *lists, *block_sizes, call.scale]
+    return spec, [call.query, call.key, call.value, *lists, *block_sizes, float(call.scale)]
 
 
 def _launch(

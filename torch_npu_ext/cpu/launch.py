@@ -54,15 +54,13 @@ class PackedArguments:
         self._address_slots: list[int] = []
         words = [_openmp_entry(), 0, 0]
         for argument in arguments:
-            if isinstance(argument, int):
-                words.append(argument)
-            elif isinstance(argument, Tensor):
+            if isinstance(argument, Tensor):
                 self._address_slots.append(len(words))
                 words += (0, *argument.shape, *argument.stride())
             elif isinstance(argument, Absent):
                 words += [0] * (1 + 2 * argument.rank)
             else:
-                words.append(_bits_of(argument))
+                words.append(_bits_of(argument) if isinstance(argument, float) else argument)
         for tensor in captures.tensors:
             self._address_slots.append(len(words))
             words += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
