@@ -29,7 +29,7 @@ from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")
 @click.option("--output", type=click.File("w", "utf-8", lazy=True), default="-", help="A file.")
 def afd(samples: int, round_trips: int, idle_seconds: float, form: str, output: TextIO) -> None:
-    """Time the attention/FFN schedulers and one layer's round trip on the CPU. Needs two free cores."""
+    """Time the attention/FFN schedulers and a layer's round trip, on two free CPU cores."""
     try:
         host_toolchain()
     except CompilerMissing as missing:

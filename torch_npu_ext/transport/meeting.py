@@ -4,8 +4,11 @@ Our own, because its threads block in `recv` for as long as the windows are open
 user's group may be HCCL's or have a timeout that an idle rank would reach.
 """
 
+import ctypes
 import datetime
 import json
+import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +18,16 @@ import torch.distributed as dist
 # Ranks that load a checkpoint first can arrive far apart. This is torch's own default.
 _TIMEOUT = datetime.timedelta(minutes=30)
 _REPORT_BYTES, _PROBLEM_CHARACTERS = 4096, 600
+_gloo_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _never_free_inherited_groups() -> None:
+    """Freeing a Gloo group waits for its threads, which a forked child does not have."""
+    for group in _gloo_groups:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+os.register_at_fork(after_in_child=_never_free_inherited_groups)
 
 
 def describe(error: BaseException) -> str:
@@ -43,6 +56,7 @@ class Meeting:
         number = store.add(f"torch_npu_ext/meetings/{self.rank}", 1)
         own_keys = dist.PrefixStore(f"torch_npu_ext/{number}", store)
         self.gloo: Any = dist.ProcessGroupGloo(own_keys, self.rank, self.world_size, _TIMEOUT)
+        _gloo_groups.add(self.gloo)
 
     def run(self, step: Callable[[], Any]) -> list[Any]:
         """Each rank's result of `step`, as JSON carries it. If one raises, then all do."""
