@@ -222,7 +222,7 @@ def started(function, *args, **kwargs):
             future.set_result(function(*args, **kwargs))
         except BaseException as error:
             future.set_exception(error)
-            if not isinstance(error, (RuntimeError, TimeoutError, ValueError)):
+            if not isinstance(error, (RuntimeError, TimeoutError, TypeError, ValueError)):
                 raise
 
     threading.Thread(target=work, daemon=True).start()

@@ -14,7 +14,7 @@ from torch_npu_ext._torch_import import torch_npu_lacks_cann
 # isort: split
 import torch
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "afd_oracle", "afd_ranks")
 
 HAS_TORCH_NPU = find_spec("torch_npu") is not None
 SIMULATED = sim.is_enabled() or torch_npu_lacks_cann()

@@ -66,7 +66,11 @@ def test_importing_survives_a_backend_that_fails_to_autoload(tmp_path):
     assert "Import torch_npu_ext first" in report
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+# The other one needs torchrun, and has tests of its own.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "afd_moe.py")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_run(example, tmp_path):
     assert run(sys.executable, example, cwd=tmp_path).stdout
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import sys
 
 from click.testing import CliRunner
 
@@ -16,15 +17,24 @@ def bench(*arguments):
     return result.stdout
 
 
-def test_it_measures_all_three_figures():
-    rows = json.loads(bench("--samples", "20", "--idle-seconds", "0.02", "--format", "json"))
-    assert [row["measure"] for row in rows] == ["ready call"] * 4 + ["wake-up", "idle wait"]
-    assert all(0 <= row["median"] <= row["p99"] and row["cpu"] for row in rows)
+def test_it_measures_every_figure():
+    options = ("--samples", "20", "--idle-seconds", "0.02", "--round-trips", "3")
+    rows = json.loads(bench(*options, "--format", "json"))
+    assert [row["measure"] for row in rows[:6]] == ["ready call"] * 4 + ["wake-up", "idle wait"]
+    ways = [("round trip", way) for way in ("workers", "Gloo send/recv", "copy")]
+    assert [(row["measure"], row["op"]) for row in rows[6:]] == [
+        (f"{measure}, batch {batch}", way)
+        for batch in (1, 30)
+        for measure, way in [*ways, *[("memory growth", "workers")] * (sys.platform == "linux")]
+    ]
+    assert all(row["median"] <= row["p99"] and row["cpu"] for row in rows)
+    assert all(row["median"] >= 0 for row in rows if row["unit"] != "KiB")
 
 
 def test_the_table_and_the_csv(monkeypatch):
     figure = Figure.of("wake-up", "an_op", "us", [float(n) for n in range(201)])
     monkeypatch.setattr(bench_afd, "measure_schedulers", lambda *_: [figure])
+    monkeypatch.setattr(bench_afd, "measure_round_trips", lambda _: [])
     assert "wake-up an_op 100.0 198.0 us" in " ".join(bench().split())
     (row,) = csv.DictReader(bench("--format", "csv").splitlines())
     assert (row["median"], row["p99"], row["unit"]) == ("100.0", "198.0", "us")

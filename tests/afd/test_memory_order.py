@@ -1,21 +1,24 @@
-"""The schedulers' C++ on its own. An x86 host hides a missing barrier, even under QEMU."""
+"""The exchange's C++ on its own. An x86 host hides a missing barrier, even under QEMU."""
 
 import re
+import subprocess
 from pathlib import Path
 
+import afd_oracle as oracle
 import pytest
+import torch
 from harness import require_programs, run
 
-from torch_npu_ext.cpu.afd_library import render_source
+from torch_npu_ext.cpu.afd_library import EXTRA_FLAGS, render_source
 from torch_npu_ext.jit.toolchain import Toolchain
 
 
-def build(folder, compiler, instruction_set, source):
+def build(folder, compiler, instruction_set, source, driver_name="exchange.cpp"):
     require_programs(compiler[0])
     program = folder / "exchange"
-    driver = Path(__file__).with_name("exchange.cpp").read_text()
+    driver = Path(__file__).with_name(driver_name).read_text()
     program.with_suffix(".cpp").write_text(source + driver)
-    flags = Toolchain(compiler, "", instruction_set).flags
+    flags = Toolchain(compiler, "", instruction_set, EXTRA_FLAGS).flags
     run(*compiler, *flags, program.with_suffix(".cpp"), "-o", program)
     return program
 
@@ -38,8 +41,35 @@ def test_aarch64_has_its_barriers_and_exchanges_between_processes(tmp_path):
     for kernel in ("schedule_attention", "schedule_ffn"):
         code = run("aarch64-linux-gnu-objdump", f"--disassemble={kernel}", program).stdout
         assert set(re.findall(r"\b(?:ldar|stlr)\b", code)) == {"ldar", "stlr"}
+    for kernel in ("write_tokens", "write_results", "replay_parcel", "combine_tokens"):
+        assert "stlr" in run("aarch64-linux-gnu-objdump", f"--disassemble={kernel}", program).stdout
 
 
 def test_clang_builds_it_too(tmp_path):
     program = build(tmp_path, ("clang++",), "baseline", render_source())
     assert run(program, "processes").stdout == "right\n"
+
+
+@pytest.mark.parametrize(
+    ("runner", "compiler", "instruction_set"),
+    [
+        (["qemu-aarch64"], ("aarch64-linux-gnu-g++", "-static"), "neon"),
+        ([], ("clang++", "-march=native"), "baseline"),  # which could fuse a multiply and an add
+    ],
+    ids=["neon", "clang"],
+)
+def test_other_targets_quantise_and_combine_to_the_same_bits(
+    runner, compiler, instruction_set, tmp_path
+):
+    require_programs(*runner)
+    program = build(tmp_path, compiler, instruction_set, render_source(), "rows.cpp")
+    random, given, expected = torch.Generator().manual_seed(0), [], []
+    for dtype in oracle.HALVES:
+        rows = oracle.awkward(1, 9, 7171, dtype=dtype, random=random)
+        weights = oracle.awkward(1, 8, dtype=torch.float32, random=random)
+        values, scale = oracle.quantised(rows[0, 0])
+        given += map(oracle.as_bytes, (rows, weights))
+        expected += [oracle.as_bytes(oracle.combined(rows, weights)), values, scale]
+    given, expected = (b"".join(part.tobytes() for part in parts) for parts in (given, expected))
+    done = subprocess.run([*runner, program], input=given, capture_output=True, check=True)
+    assert done.stdout == expected

@@ -1,0 +1,76 @@
+"""examples/afd_moe.py"""
+
+import re
+import sys
+
+import torch
+import transformers
+from harness import ROOT, run, run_python
+
+EXAMPLE = ROOT / "examples" / "afd_moe.py"
+
+
+def test_torchrun_serves_the_default_model_on_four_ranks(tmp_path):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
+    printed = run(*torchrun, "--nproc-per-node", 4, EXAMPLE, cwd=tmp_path).stdout
+    holds = re.findall(
+        r"rank \d: (.*), [\d,]+ weights +waited [\d.]+ of [\d.]+ s for (\w+)", printed
+    )
+    assert holds == [
+        *[("attention", "results")] * 2,
+        *[("experts 0-3 + shared", "tokens"), ("experts 4-7 + shared", "tokens")],
+    ]
+    assert re.search(r"\n[\d.]+ tokens/s\nThe single-process model generates the same", printed)
+
+
+def small_checkpoints():
+    common = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 3, "intermediate_size": 16}
+    common |= {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 16}
+    common |= {"num_experts_per_tok": 2, "initializer_range": 0.3, "eos_token_id": None}
+    latent = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    yield transformers.DeepseekV3Config(
+        **common, **latent, n_routed_experts=6, n_group=1, topk_group=1, first_k_dense_replace=1
+    )
+    yield transformers.Qwen3MoeConfig(**common, num_experts=5, head_dim=16)  # no shared expert
+
+
+def test_named_checkpoints_generate_what_transformers_does(tmp_path):
+    random, expected = torch.Generator().manual_seed(1), []
+    prompts = [torch.randint(99, [1, n], generator=random) for n in (40, 5, 17, 9)]
+
+    def generated(model):
+        options = {"max_new_tokens": 6, "do_sample": False}
+        return [model.generate(prompt, **options)[0, -6:].tolist() for prompt in prompts]
+
+    for config in small_checkpoints():
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        model.save_pretrained(tmp_path / config.model_type)
+        expected += generated(model)
+        model.model.layers[-1].mlp.experts.down_proj.data.zero_()
+        assert generated(model) != expected[-4:]  # so the experts matter
+
+    # Forked, so that the imports are paid for once.
+    code = """
+        import multiprocessing, os, runpy, socket, sys, tempfile
+        example, *models = sys.argv[1:]
+        main = runpy.run_path(example)["main"]
+        import transformers.models.deepseek_v3.modeling_deepseek_v3
+
+        def rank_main(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1")
+            with tempfile.TemporaryDirectory() as scratch:
+                main(scratch)
+
+        for model, transport in zip(models, ("shm", "gloo")):
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                os.environ["MASTER_PORT"] = str(free.getsockname()[1])
+            sys.argv[1:] = ["--model", model, "--transport", transport]
+            sys.argv += ["--new-tokens=6", "--no-check"]
+            fork = multiprocessing.get_context("fork").Process
+            ranks = [fork(target=rank_main, args=(rank,), daemon=True) for rank in range(3)]
+            [rank.start() for rank in ranks]
+            assert [rank.join(200) or rank.exitcode for rank in ranks] == [0, 0, 0]
+    """
+    folders = (tmp_path / "deepseek_v3", tmp_path / "qwen3_moe")
+    printed = run_python(code, EXAMPLE, *folders, OMP_NUM_THREADS="1").stdout
+    assert re.findall(r"prompt \d: (.*)", printed) == [str(tokens) for tokens in expected]
