@@ -85,6 +85,7 @@ def render_mod(
     ]
     members = [
         f"static constexpr bool kCanFault = {'false' if mod.fault is None else 'true'};",
+        f"static constexpr bool kIsAbsent = {'true' if mod.role == 'absent' else 'false'};",
         *extra_members,
         renderer.columns_struct(),
         _block("struct Row", row, ";"),

@@ -20,9 +20,10 @@ ENTRY_POINT = "npu_ext_kernel"
 _EXPORTED = 'extern "C" __attribute__((visibility("default")))'
 _LARGEST_INLINED = 200  # nodes
 _BEFORE_MODS = ("simd", "storage", "elementary", "call", "mod_operations", "bounds")
+_ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
 _AFTER_MODS = {
-    "forward": ("masking", "products", "visibility", "forward"),
-    "backward": ("masking", "products", "visibility", "backward"),
+    "forward": (*_ATTENTION, "partition", "forward"),
+    "backward": (*_ATTENTION, "backward"),
     "classify": ("masking", "classify"),
 }
 

@@ -38,18 +38,19 @@ class BackwardWorker {
           arena.take(grad_scores_, kBandRows * kScoreStride);
           arena.take(grad_keys_, kTileKeys * depth_);
           arena.take(grad_values_, kTileKeys * width_);
+          arena.take(spare_, kLanes * greater(depth_, width_));
         }) {
     for (Real& one : ones_) one = 1;
   }
 
   bool failed() const { return arena_.failed(); }
 
-  void run_job(i64 batch, i64 kv_head, i64 split, i64 copy) {
+  NOINLINE void run_job(i64 batch, i64 kv_head, i64 split, i64 copy) {
     kv_head_ = kv_head, split_ = split, copy_ = copy;
     const MaskedKeys& tile = visibility_.keys;
     for (i64 first = split * kTileKeys; first < in_.keys(); first += call_.grad_query.size[0] * kTileKeys) {
       visibility_.move_to(batch, first, in_.keys());
-      key_columns_ = {};
+      key_rows_ = {};
       clear(grad_keys_, tile.count * depth_);
       clear(grad_values_, tile.count * width_);
       for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
@@ -69,26 +70,22 @@ class BackwardWorker {
   void visit_band(i64 head, i64 first_query, int rows) {
     const MaskedKeys& tile = visibility_.keys;
     // The rows at which the block changes are enough to rule a band out.
-    int samples = 0;
-    const i64 last_query = first_query + rows - 1;
-    for (i64 q = first_query; q < last_query; q = (q / in_.q_block + 1) * in_.q_block) {
-      rows_[samples++] = {head, q, map_.states(tile.batch, head, q)};
-    }
-    rows_[samples++] = {head, last_query, map_.states(tile.batch, head, last_query)};
-    if (!visibility_.may_see(rows_, samples)) return;
-    for (int r = 0; r < rows; ++r) rows_[r] = {head, first_query + r, map_.states(tile.batch, head, first_query + r)};
+    for (i64 r = 0; r < rows; r += rows_[r].run) rows_[r] = map_.row(tile.batch, head, first_query + r);
+    rows_[rows - 1] = map_.row(tile.batch, head, first_query + rows - 1);
+    if (!visibility_.may_see(rows_, rows)) return;
+    map_.list_rows(tile.batch, head * in_.queries() + first_query, rows, rows_);
 
     Right queries{}, grad_out{};
     Span spans[kBandGroups];
     for (int r = 0; r < rows; r += kGroupRows) {
       const int count = lesser(kGroupRows, rows - r);
       const Span span = spans[r / kGroupRows] = visibility_.narrow(rows_ + r, count);
-      if (span.keys() < kTileKeys) {
+      if (span.keys() < tile.count) {
         clear(weights_ + r * kScoreStride, count * kScoreStride);
         clear(grad_scores_ + r * kScoreStride, count * kScoreStride);
       }
       if (span.empty()) continue;
-      if (!key_columns_.data) pack_tile();
+      if (!key_rows_.data) pack_tile();
       if (!queries.data) {
         queries = pack_rows(Rows(in_.query, tile.batch, head, first_query, rows), in_.scale, packed_queries_);
         grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_query, rows), 1, packed_grad_out_);
@@ -96,23 +93,23 @@ class BackwardWorker {
       visit_group(r, count, span);
     }
     if (!queries.data) return;
+    add_to_keys(rows, spans, weights_, grad_out, grad_values_);
+    add_to_keys(rows, spans, grad_scores_, queries, grad_keys_);
+  }
 
-    for (int key = 0; key < tile.count; key += kGroupRows) {
-      const int count = lesser(kGroupRows, tile.count - key);
-      const auto misses = [&](int group) {
-        const Span span = spans[group];
-        return span.empty() || span.first_key() >= key + count || span.first_key() + span.keys() <= key;
-      };
+  // totals += scores^T @ factors, over the rows that see each group of keys.
+  NOINLINE void add_to_keys(int rows, const Span* spans, const Real* scores, const Right& factors, Real* totals) {
+    const int keys = visibility_.keys.count;
+    for (int key = 0; key < keys; key += kGroupRows) {
+      const int count = lesser(kGroupRows, keys - key);
+      const auto misses = [&](int group) { return spans[group].first >= key + count || spans[group].end <= key; };
       int first = 0, last = ceil_div(rows, kGroupRows);
       while (first < last && misses(first)) ++first;
       while (first < last && misses(last - 1)) --last;
       if (first == last) continue;
       const int top = first * kGroupRows, steps = lesser(last * kGroupRows, rows) - top;
-      const int corner = top * kScoreStride + key;
-      multiply(count, {weights_ + corner, 1, kScoreStride}, grad_out.from_step(top), steps,
-               {grad_values_ + key * width_, width_, width_, ones_});
-      multiply(count, {grad_scores_ + corner, 1, kScoreStride}, queries.from_step(top), steps,
-               {grad_keys_ + key * depth_, depth_, depth_, ones_});
+      multiply_transposed(count, scores + top * kScoreStride + key, factors.from_step(top), steps,
+                          {totals + key * factors.step, factors.step, factors.step, ones_});
     }
   }
 
@@ -120,33 +117,40 @@ class BackwardWorker {
     const MaskedKeys& tile = visibility_.keys;
     const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
     columns_.prepare(call_.captures, tile.batch, tile.first);
-    key_columns_ = pack_transposed(keys, packed_key_columns_);
+    if (!in_.is_decoding()) key_columns_ = pack_transposed(keys, spare_, packed_key_columns_);
     key_rows_ = pack_panels(keys, in_.scale, packed_key_rows_);
-    value_columns_ =
-        pack_transposed(Rows(in_.value, tile.batch, kv_head_, tile.first, tile.count), packed_value_columns_);
+    const Rows values(in_.value, tile.batch, kv_head_, tile.first, tile.count);
+    value_columns_ = pack_transposed(values, spare_, packed_value_columns_);
   }
 
   void visit_group(int first_row, int count, Span span) {
     const MaskedKeys& tile = visibility_.keys;
-    const int key = span.first_key(), corner = first_row * kScoreStride + key;
-    const Real* queries = packed_queries_ + first_row * depth_;
+    const int column = span.first_column();
+    Real *weights = weights_ + first_row * kScoreStride, *grads = grad_scores_ + first_row * kScoreStride;
+    const Left queries{packed_queries_ + first_row * depth_, depth_};
     if (in_.is_decoding()) {
-      dot_products(count, {queries, depth_, kPanel}, Rows(in_.key, tile.batch, kv_head_, tile.first, tile.count),
-                   key, span.keys(), weights_ + first_row * kScoreStride);
+      const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
+      dot_products(count, queries, keys, span, spare_, weights);
     } else {
-      multiply(count, {queries, depth_, 1}, key_columns_.from_column(key), in_.depth(),
-               {weights_ + corner, kScoreStride, span.keys(), nullptr});
+      multiply(count, queries, key_columns_.from_column(column), in_.depth(),
+               {weights + column, kScoreStride, span.columns(), nullptr});
     }
-    multiply(count, {packed_grad_out_ + first_row * width_, width_, 1}, value_columns_.from_column(key),
-             in_.value_depth(), {grad_scores_ + corner, kScoreStride, span.keys(), nullptr});
-    for (int r = 0; r < count; ++r) {
-      differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
-    }
+    multiply(count, {packed_grad_out_ + first_row * width_, width_}, value_columns_.from_column(column),
+             in_.value_depth(), {grads + column, kScoreStride, span.columns(), nullptr});
     const QueryRow& top = rows_[first_row];
     const i64 stride = call_.grad_query.stride[3];
-    multiply(count, {grad_scores_ + corner, kScoreStride, 1}, key_rows_.from_step(key),
-             lesser(span.keys(), tile.count - key),
-             {call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride, stride, depth_, ones_});
+    Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride;
+    const Rows next_queries(in_.query, tile.batch, top.head, top.index + kBandRows, count);
+    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top.index + kBandRows, count);
+    for (int r = 0; r < count; ++r) {
+      // A row at a time, so that these arrive while the arithmetic goes on.
+      prefetch<kToL1>(grad_query + r * stride, depth_);
+      next_queries.prefetch(r, r + 1);
+      next_grad_out.prefetch(r, r + 1);
+      differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
+    }
+    multiply(count, {grads + span.first, kScoreStride}, key_rows_.from_step(span.first), span.keys(),
+             {grad_query, stride, depth_, ones_});
   }
 
   // Turns a row's scores into weights, and the weights' gradients into the scores'.
@@ -157,7 +161,7 @@ class BackwardWorker {
     RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
     RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
     Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
-    for (int v = span.first; v < span.last; ++v) {
+    for (i64 v = span.first_column() / kLanes, end = span.end_column() / kLanes; v < end; ++v) {
       Bool reported_by_forward;
       const RealV score = weights[v];
       RealV weight = softmax_exp(mod.value(v, score, reported_by_forward) - shift) * inverse_sum;
@@ -183,6 +187,7 @@ class BackwardWorker {
   Right key_columns_, key_rows_, value_columns_;
   Real *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_;
   Real *weights_, *grad_scores_, *grad_keys_, *grad_values_;
+  Stored::Raw* spare_;
   Arena arena_;
 };
 

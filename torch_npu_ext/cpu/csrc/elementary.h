@@ -5,12 +5,12 @@ template <> struct FloatLayout<float> {
   static constexpr int kMantissaBits = 23, kBias = 127;
   // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
   static constexpr float kLn2High = 0x1.62e4p-1f, kLn2Low = 0x1.7f7d1cp-20f;
-  static constexpr float kNegligibleLog = -70;
+  static constexpr int kNegligibleLog2 = -101;
 };
 template <> struct FloatLayout<double> {
   static constexpr int kMantissaBits = 52, kBias = 1023;
   static constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
-  static constexpr double kNegligibleLog = -600;
+  static constexpr int kNegligibleLog2 = -865;
 };
 
 constexpr double inverse_factorial(int n) { return n == 0 ? 1.0 : inverse_factorial(n - 1) / n; }
@@ -43,43 +43,30 @@ template <class V> struct Reduced {
   static INLINE V power_of_two(V rounded) { return (V)((Bits<V>)rounded << Layout::kMantissaBits); }
 };
 
-// exp(x) for x <= 0, in place. The vectors go through each step together, which hides the
-// latency of the long chain. Weights too small to matter become exactly 0: as subnormals they
-// would slow the matrix products down.
-template <int Count> INLINE void softmax_exp(RealV (&x)[Count]) {
-  using Steps = Reduced<RealV>;
-  RealV scale[Count], value[Count];
-  if constexpr (kSame<Real, float>) {
+// exp(x) for x <= 0. Weights too small to matter become exactly 0: as subnormals they would slow
+// the matrix products down.
+template <class V> INLINE V softmax_exp(V x) {
+  using Steps = Reduced<V>;
+  using Layout = typename Steps::Layout;
+  constexpr Element<V> kNegligibleLog = Layout::kNegligibleLog2 / Steps::kLog2E;
+  if constexpr (kSame<V, F32>) {
     // 2^f on [-1/2, 1/2], fitted for the least relative error, which is 9.2e-8.
     constexpr float kFit[] = {1.326472725e-3f, 9.671512688e-3f, 5.550733744e-2f, 2.402224208e-1f,
                               6.931469776e-1f, 1.0f};
-    RealV f[Count];
-    UNROLL for (int i = 0; i < Count; ++i) {
-      const RealV rounded = x[i] * Steps::kLog2E + Steps::kRounder;
-      f[i] = x[i] * Steps::kLog2E - (rounded - Steps::kRounder);
-      scale[i] = Steps::power_of_two(rounded);
-      value[i] = splat<RealV>(kFit[0]);
-    }
-    UNROLL for (int term = 1; term < 6; ++term) {
-      UNROLL for (int i = 0; i < Count; ++i) value[i] = value[i] * f[i] + kFit[term];
-    }
+    // The power of two is made too small by kLift, and the polynomial too large. At the clamp
+    // the power's exponent field is then 0, and so is the weight, with no comparison.
+    constexpr int kLiftLog2 = Layout::kBias + Layout::kNegligibleLog2;
+    constexpr float kLift = 1 << kLiftLog2, kRounder = Steps::kRounder - kLiftLog2;
+    x = vector_max(splat<V>(kNegligibleLog), x);
+    const V rounded = x * Steps::kLog2E + kRounder, f = x * Steps::kLog2E - (rounded - kRounder);
+    V value = splat<V>(kFit[0] * kLift);
+    UNROLL for (int term = 1; term < 6; ++term) value = value * f + kFit[term] * kLift;
+    return value * Steps::power_of_two(rounded);
   } else {
-    UNROLL for (int i = 0; i < Count; ++i) {
-      const Steps reduced(x[i]);
-      scale[i] = Steps::power_of_two(reduced.rounded);
-      value[i] = exp_slope(reduced.rest) * reduced.rest + 1;
-    }
+    const Steps reduced(x);
+    const V weight = (exp_slope(reduced.rest) * reduced.rest + 1) * Steps::power_of_two(reduced.rounded);
+    return select(convert<Bool>(x < kNegligibleLog), V{}, weight);
   }
-  UNROLL for (int i = 0; i < Count; ++i) {
-    const Bool negligible = convert<Bool>(x[i] < FloatLayout<Real>::kNegligibleLog);
-    x[i] = (RealV)((Bool)(value[i] * scale[i]) & ~negligible);
-  }
-}
-
-INLINE RealV softmax_exp(RealV x) {
-  RealV one[1] = {x};
-  softmax_exp(one);
-  return one[0];
 }
 
 // exp(rest) * 2^n, in two steps, since 2^n alone may overflow or be subnormal.
@@ -105,10 +92,19 @@ INLINE F32 vector_exp2(F32 x) {
   return scaled_exp((x - n) * 0.69314718056f, n);
 }
 
-// Through expm1, which keeps the relative error small near 0, where soft-capping works.
+// Soft-capping mostly asks for small arguments, which a polynomial serves without exp or a
+// division. A lane's value does not depend on what the other lanes hold.
 INLINE F32 vector_tanh(F32 x) {
-  const Reduced<F32> reduced(clamped(x + x, 20));
-  const F32 scale = reduced.power_of_two(reduced.rounded);
-  const F32 expm1 = exp_slope(reduced.rest) * reduced.rest * scale + (scale - 1);
-  return expm1 / (expm1 + 2);
+  // tanh(x) / x in powers of x^2 up to |x| = 3/4, fitted for the least relative error, which is 3.2e-8.
+  constexpr float kFit[] = {-4.769487886e-3f, 1.966491062e-2f, -5.339025735e-2f, 1.332652115e-1f,
+                            -3.333306838e-1f, 1.0f};
+  const F32 square = x * x;
+  F32 ratio = splat<F32>(kFit[0]);
+  UNROLL for (int term = 1; term < 6; ++term) ratio = ratio * square + kFit[term];
+  const Bool is_large = convert<Bool>(square > 0.5625f);
+  if (!any(is_large)) return x * ratio;
+
+  const I32 sign = (I32)x & (I32)(-F32{});
+  const F32 decay = softmax_exp(-2 * (F32)((I32)x ^ sign));
+  return select(is_large, (F32)((I32)((1 - decay) / (1 + decay)) | sign), x * ratio);
 }

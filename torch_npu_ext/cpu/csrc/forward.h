@@ -11,50 +11,6 @@ struct ForwardCall {
   Captures captures;
 };
 
-// Bands this tall make packing a tile cheap beside using it, and still fit in the L2 cache.
-constexpr i64 kMaxBandRows = 384;
-constexpr i64 kMultiplyAddsWorthAThread = 1 << 17;
-
-// How the call is cut into tasks: bands, and each band's key tiles into `splits` shares.
-struct Partition {
-  i64 band_heads, band_queries, head_bands, query_bands, splits, threads;
-
-  Partition(const Attention& call, i64 available_threads) {
-    const double work = 1.0 * call.batches() * call.heads() * greater(call.queries(), kMaxDecodeRows / 2) *
-                        call.keys() * (call.depth() + call.value_depth());
-    threads = greater<i64>(1, lesser<double>(available_threads, work / kMultiplyAddsWorthAThread));
-    const i64 wanted = threads == 1 ? 1 : 4 * threads;  // several each, as their costs differ
-    const i64 key_heads = call.batches() * call.kv_heads();
-    i64 rows = kMaxBandRows;
-    while (rows > 48 && key_heads * ceil_div(call.group() * call.queries(), rows) < wanted) rows /= 2;
-    band_queries = lesser(call.queries(), rows);
-    band_heads = lesser(call.group(), rows / band_queries);
-    head_bands = ceil_div(call.group(), band_heads);
-    query_bands = ceil_div(call.queries(), band_queries);
-    const i64 bands = key_heads * head_bands * query_bands;
-    splits = greater<i64>(1, lesser(ceil_div(wanted, bands), call.keys() / (2 * kTileKeys)));
-  }
-  i64 band_rows() const { return band_heads * band_queries; }
-};
-
-struct Band {
-  i64 batch, kv_head, first_head, heads, first_query, queries;
-
-  // Later queries come first: under a causal mask they cost the most.
-  Band(const Attention& call, const Partition& parts, i64 number) {
-    first_query = (parts.query_bands - 1 - number % parts.query_bands) * parts.band_queries;
-    queries = lesser(parts.band_queries, call.queries() - first_query);
-    number /= parts.query_bands;
-    const i64 head_in_group = number % parts.head_bands * parts.band_heads;
-    heads = lesser(parts.band_heads, call.group() - head_in_group);
-    number /= parts.head_bands;
-    kv_head = number % call.kv_heads();
-    batch = number / call.kv_heads();
-    first_head = kv_head * call.group() + head_in_group;
-  }
-  int rows() const { return heads * queries; }
-};
-
 // The running softmax of the rows of some bands.
 struct Softmax {
   Real* max;
@@ -77,7 +33,7 @@ class ForwardWorker {
   Softmax own;
   i64 pairs = 0;
 
-  ForwardWorker(const ForwardCall& call, const Partition& parts, const BlockMap& map)
+  NOINLINE ForwardWorker(const ForwardCall& call, i64 most_rows, const BlockMap& map)
       : call_(call),
         in_(call.attention),
         map_(map),
@@ -85,144 +41,174 @@ class ForwardWorker {
         width_(round_up(in_.value_depth(), kPanel)),
         visibility_(call.runtime, call.captures, map),
         arena_(call.runtime, [&](Arena& arena) {
-          own.allocate(arena, parts.band_rows(), width_);
-          arena.take(rows_, parts.band_rows());
-          arena.take(packed_queries_, parts.band_rows() * depth_);
+          own.allocate(arena, most_rows, width_);
+          arena.take(rows_, most_rows);
+          arena.take(packed_queries_, most_rows * depth_);
           arena.take(packed_keys_, kTileKeys * depth_);
           arena.take(packed_values_, kTileKeys * width_);
-          arena.take(scores_, kGroupRows * kScoreStride);
+          arena.take(spare_, kLanes * greater(depth_, width_));
         }) {}
 
   bool failed() const { return arena_.failed(); }
 
   // Attends to every `splits`-th tile: a half-filled cache is then shared out evenly.
-  void attend(const Band& band, i64 split, i64 splits, const Softmax& softmax) {
-    for (i64 h = 0; h < band.heads; ++h) {
-      const i64 head = band.first_head + h;
-      pack_rows(Rows(in_.query, band.batch, head, band.first_query, band.queries), in_.scale,
-                packed_queries_ + h * band.queries * depth_);
-      for (i64 q = band.first_query, r = h * band.queries; q < band.first_query + band.queries; ++q, ++r) {
-        rows_[r] = {head, q, map_.states(band.batch, head, q)};
-        softmax.max[r] = -kInfinity;
-      }
-    }
-    clear(softmax.sum, band.rows());
-    clear(softmax.weighted, band.rows() * width_);
+  NOINLINE void attend(const Band& band, i64 split, i64 splits, const Softmax& softmax) {
+    band_ = band, softmax_ = softmax;
+    map_.list_rows(band.batch, band.kv_head * in_.group() * in_.queries() + band.first_row, band.rows, rows_);
+    for (int r = 0; r < band.rows; ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
+    clear(started_, kMaxBandGroups);
     for (i64 first = split * kTileKeys; first < in_.keys(); first += splits * kTileKeys) {
       visibility_.move_to(band.batch, first, in_.keys());
-      if (visibility_.may_see(rows_, band.rows())) attend_to_tile(band, softmax);
+      if (visibility_.may_see(rows_, band.rows)) attend_to_tile(first + splits * kTileKeys);
+    }
+    for (int r = 0; r < band.rows; ++r) {
+      if (!started_[r / kGroupRows]) clear(softmax.weighted + r * width_, width_);
     }
   }
 
  private:
-  void attend_to_tile(const Band& band, const Softmax& softmax) {
+  static constexpr int kMaxBandGroups = kMaxBandStrips * kStripRows / kGroupRows;
+
+  NOINLINE void attend_to_tile(i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys(in_.key, band.batch, band.kv_head, tile.first, tile.count);
-    const Rows values(in_.value, band.batch, band.kv_head, tile.first, tile.count);
+    const Rows keys(in_.key, tile.batch, band_.kv_head, tile.first, tile.count);
+    const Rows values(in_.value, tile.batch, band_.kv_head, tile.first, tile.count);
     const bool decoding = in_.is_decoding();
     Right key_columns{}, value_rows{};
+    bool prepared = false;
+    // While the products run, the next tile comes in from memory, a few rows for each group.
+    i64 ahead = next_tile - tile.first;
+    const i64 ahead_end = lesser(next_tile + kTileKeys, in_.keys()) - tile.first;
 
-    for (int r = 0; r < band.rows(); r += kGroupRows) {
-      const int count = lesser(kGroupRows, band.rows() - r);
+    for (int r = 0; r < band_.rows; r += kGroupRows) {
+      if (r % kStripRows == 0 && !visibility_.may_see(rows_ + r, lesser(kStripRows, band_.rows - r))) {
+        r += kStripRows - kGroupRows;
+        continue;
+      }
+      const int count = lesser(kGroupRows, band_.rows - r);
       const Span span = visibility_.narrow(rows_ + r, count);
       if (span.empty()) continue;
-      const i64 real_keys = lesser(span.keys(), tile.count - span.first_key());
-      pairs += count * real_keys;
+      pairs += count * (lesser(span.end_column(), tile.count) - span.first_column());
       if (!call_.lse.data) continue;
 
-      if (!value_rows.data) {
-        columns_.prepare(call_.captures, band.batch, tile.first);
-        if (!decoding) key_columns = pack_transposed(keys, packed_keys_);
-        if (decoding && kSame<Stored::Raw, Real> && values.is_plain(width_)) {
-          value_rows = {reinterpret_cast<const Real*>(values.data), values.stride, kPanel};
-        } else {
-          value_rows = pack_panels(values, 1, packed_values_);
-        }
+      if (!prepared) {
+        prepared = true;
+        columns_.prepare(call_.captures, tile.batch, tile.first);
+        if (!decoding) key_columns = pack_transposed(keys, spare_, packed_keys_);
+        if (!decoding) value_rows = pack_panels(values, 1, packed_values_);
       }
+      const bool is_first = !started_[r / kGroupRows];
+      if (is_first) start_group(r, count);
+      const Softmax group = softmax_.from_row(r, width_);
+      const Product weighted{group.weighted, width_, width_, is_first ? nullptr : keep_};
       const Real* queries = packed_queries_ + r * depth_;
-      Real* scores = scores_ + span.first_key();
+      const int column = span.first_column();
       if (decoding) {
-        dot_products(count, {queries, depth_, kPanel}, keys, span.first_key(), span.keys(), scores_);
+        dot_products(count, {queries, depth_}, keys, span, spare_, scores_);
       } else {
-        multiply(count, {queries, depth_, 1}, key_columns.from_column(span.first_key()), in_.depth(),
-                 {scores, kScoreStride, span.keys(), nullptr});
+        multiply(count, {queries, depth_}, key_columns.from_column(column), in_.depth(),
+                 {scores_ + column, kScoreStride, span.columns(), nullptr});
+        keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       }
-      Real keep[kGroupRows + kLanes] = {};
-      const Softmax group = softmax.from_row(r, width_);
-      if (visibility_.all_visible) modify_scores<true>(rows_ + r, count, span, group, keep);
-      else modify_scores<false>(rows_ + r, count, span, group, keep);
-      exponentiate(count, span, group, keep);
-      multiply(count, {scores, kScoreStride, 1}, value_rows.from_step(span.first_key()), real_keys,
-               {group.weighted, width_, width_, keep});
+      modify_scores(rows_ + r, count, span, group.max);
+      exponentiate(count, span, group.sum);
+      if (decoding) {
+        weigh_values(count, scores_, values, span, spare_, weighted);
+      } else {
+        values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
+        multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(), weighted);
+      }
+      ahead += kGroupRows;
     }
   }
 
-  // Applies the mods and raises each row's max. `keep` gets the log of the factor on its sums.
-  template <bool AllVisible>
-  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, const Softmax softmax, Real* keep) {
+  // Queries are packed when first needed, so that they can be fetched during the group before.
+  NOINLINE void start_group(int first_row, int count) {
+    started_[first_row / kGroupRows] = true;
+    for (int r = first_row, end = first_row + count; r < end;) {
+      const Rows run(in_.query, band_.batch, rows_[r].head, rows_[r].index, lesser<i64>(rows_[r].run, end - r));
+      pack_rows(run, in_.scale, packed_queries_ + r * depth_);
+      run.prefetch(kGroupRows, kGroupRows + run.count);
+      r += run.count;
+    }
+  }
+
+  // Applies the mods and raises each row's max. `keep_` gets the log of the factor on its sums.
+  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* maxima) {
     const MaskedKeys& tile = visibility_.keys;
+    const bool all_visible = visibility_.all_visible;
+    const i64 first = span.first_vector(), end = span.end_vector();
     for (int r = 0; r < count; ++r) {
       RealV* scores = reinterpret_cast<RealV*>(scores_ + r * kScoreStride);
-      const Score::Row mod{call_.captures, columns_, tile.batch, rows[r].head, rows[r].index};
-      Faults<Score::kCanFault> faults;
-      RealV max[2] = {splat<RealV>(softmax.max[r]), splat<RealV>(-kInfinity)};
-      for (int pair = span.first; pair < span.last; pair += 2) {
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const int v = pair + i;
+      RealV max = splat<RealV>(maxima[r]);
+      Faults<Score::kCanFault> faults(faults_);
+      if constexpr (!Score::kIsAbsent) {
+        const Score::Row mod{call_.captures, columns_, tile.batch, rows[r].head, rows[r].index};
+        for (i64 v = first; v < end; ++v) {
           Bool fault{};
-          RealV score = mod.value(v, scores[v], fault);
-          if constexpr (!AllVisible) {
-            score = select(visibility_.lanes[r][v], score, splat<RealV>(-kInfinity));
-            fault &= visibility_.lanes[r][v];
-          }
-          faults.note(fault, tile.first, v);
-          scores[v] = score;
-          max[i] = vector_max(score, max[i]);
+          scores[v] = mod.value(v, scores[v], fault);
+          max = vector_max(scores[v], max);
+          faults.note(fault, v);
+        }
+      } else if (all_visible) {
+        RealV other = max;
+        UNROLL for (int v = 0; v < kTileVectors; v += 2) {
+          max = vector_max(scores[v], max), other = vector_max(scores[v + 1], other);
+        }
+        max = vector_max(max, other);
+      }
+      if (!all_visible) {
+        max = splat<RealV>(maxima[r]), faults = {faults_};
+        for (i64 v = first; v < end; ++v) {
+          scores[v] = select(visibility_.lanes[r][v], scores[v], splat<RealV>(-kInfinity));
+          max = vector_max(scores[v], max);
+          faults.note(faults_[v] & visibility_.lanes[r][v], v);
         }
       }
-      faults.report(call_.runtime, kScoreFault, tile.batch, rows[r].head, rows[r].index);
-      const Real new_max = max_of_lanes(vector_max(max[0], max[1]));
-      keep[r] = softmax.max[r] - shift_for(new_max);
-      softmax.max[r] = new_max;
+      faults.report(call_.runtime, kScoreFault, tile.batch, rows[r].head, rows[r].index, tile.first, first);
+      const Real new_max = max_of_lanes(max);
+      shifts_[r] = shift_for(new_max);
+      keep_[r] = maxima[r] - shifts_[r];
+      maxima[r] = new_max;
     }
   }
 
-  // Turns the scores into weights, and `keep` from its log into the factor.
-  NOINLINE void exponentiate(int count, Span span, const Softmax softmax, Real* keep) {
-    for (int r = 0; r < count; r += kLanes) store(keep + r, softmax_exp(load(keep + r)));
+  // Turns the scores into weights, and `keep_` from its log into the factor.
+  NOINLINE void exponentiate(int count, Span span, RealV* sums) {
+    for (int r = 0; r < count; r += kLanes) store(keep_ + r, softmax_exp(load(keep_ + r)));
     for (int r = 0; r < count; ++r) {
-      RealV* scores = reinterpret_cast<RealV*>(scores_ + r * kScoreStride);
-      const RealV shift = splat<RealV>(shift_for(softmax.max[r]));
+      Real* scores = scores_ + r * kScoreStride;
+      const RealV shift = splat<RealV>(shifts_[r]);
       RealV sum{};
-      int v = span.first;
-      for (; v + 4 <= span.last; v += 4) sum += to_weights<4>(scores + v, shift);
-      if (v < span.last) sum += to_weights<2>(scores + v, shift);
-      softmax.sum[r] = softmax.sum[r] * keep[r] + sum;
+      for (i64 key = span.first & -kLanes; key < span.end; key += kLanes) {
+        const RealV weights = softmax_exp(load(scores + key) - shift);
+        store(scores + key, weights);
+        sum += weights;
+      }
+      sums[r] = sums[r] * keep_[r] + sum;
     }
-  }
-
-  template <int Count> static INLINE RealV to_weights(RealV* scores, RealV shift) {
-    RealV weights[Count];
-    UNROLL for (int i = 0; i < Count; ++i) weights[i] = scores[i] - shift;
-    softmax_exp(weights);
-    RealV sum = scores[0] = weights[0];
-    UNROLL for (int i = 1; i < Count; ++i) sum += scores[i] = weights[i];
-    return sum;
   }
 
   const ForwardCall& call_;
   const Attention& in_;
   const BlockMap& map_;
   const i64 depth_, width_;
+  Band band_;
+  Softmax softmax_;
   Visibility visibility_;
   Score::Columns columns_;
+  Bool faults_[kTileVectors];
+  bool started_[kMaxBandGroups];
+  alignas(64) Real scores_[kGroupRows * kScoreStride];
+  Real shifts_[kGroupRows], keep_[kGroupRows + kLanes] = {};
   QueryRow* rows_;
-  Real *packed_queries_, *packed_keys_, *packed_values_, *scores_;
+  Real *packed_queries_, *packed_keys_, *packed_values_;
+  Stored::Raw* spare_;
   Arena arena_;
 };
 
 // Folds `other` into `softmax`, for the same rows over other keys.
-void merge(const Softmax& softmax, const Softmax& other, int rows, i64 width) {
+NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 width) {
   for (int r = 0; r < rows; ++r) {
     const Real max = greater(softmax.max[r], other.max[r]);
     const RealV keep = softmax_exp(RealV{softmax.max[r], other.max[r]} - shift_for(max));
@@ -236,8 +222,10 @@ void merge(const Softmax& softmax, const Softmax& other, int rows, i64 width) {
 
 NOINLINE void write_results(const ForwardCall& call, const Band& band, const Softmax& softmax, i64 width) {
   if (!call.lse.data) return;
-  for (int r = 0; r < band.rows(); ++r) {
-    const i64 b = band.batch, h = band.first_head + r / band.queries, q = band.first_query + r % band.queries;
+  const i64 b = band.batch, queries = call.attention.queries();
+  i64 h = band.kv_head * call.attention.group() + band.first_row / queries, q = band.first_row % queries;
+  for (int r = 0; r < band.rows; ++r, ++q) {
+    if (q == queries) ++h, q = 0;
     const Real sum = sum_of_lanes(softmax.sum[r]);
     Real* weighted = softmax.weighted + r * width;
     if (sum == 0) clear(weighted, width);  // even if the values that it does not see are NaN
@@ -251,23 +239,21 @@ NOINLINE void write_results(const ForwardCall& call, const Band& band, const Sof
 
 ENTRY_POINT(const ForwardCall& call) {
   const Attention& in = call.attention;
-  const Partition parts(in, call.runtime.threads);
-  const i64 bands = in.batches() * in.kv_heads() * parts.head_bands * parts.query_bands;
+  Partition parts(in, call.runtime.threads);
   const i64 width = round_up(in.value_depth(), kPanel);
   const bool split = parts.splits > 1;
   const BlockMap map(call.runtime, in);
   Softmax shares;
   const Arena arena(call.runtime, [&](Arena& a) {
-    shares.allocate(a, split ? bands * parts.splits * parts.band_rows() : 0, width);
+    shares.allocate(a, split ? parts.pieces() * parts.most_rows() : 0, width);
   });
   if (call.runtime.report->failure) return;
-  const auto share = [&](i64 task) { return shares.from_row(task * parts.band_rows(), width); };
+  const auto share = [&](i64 task) { return shares.from_row(task * parts.most_rows(), width); };
 
-  Tasks tasks{bands * parts.splits};
-  run_on_threads(call.runtime, lesser(parts.threads, tasks.count), [&] {
-    ForwardWorker worker(call, parts, map);
-    for (i64 task; !worker.failed() && tasks.take(task);) {
-      const Band band(in, parts, task / parts.splits);
+  run_on_threads(call.runtime, parts.threads, [&] {
+    ForwardWorker worker(call, parts.most_rows(), map);
+    for (i64 task; !worker.failed() && parts.take(task);) {
+      const Band band = parts.band(task);
       worker.attend(band, task % parts.splits, parts.splits, split ? share(task) : worker.own);
       if (!split) write_results(call, band, worker.own, width);
     }
@@ -275,9 +261,9 @@ ENTRY_POINT(const ForwardCall& call) {
   });
   if (!split || call.runtime.report->failure) return;
 
-  for (i64 task = 0; task < tasks.count; task += parts.splits) {
-    const Band band(in, parts, task / parts.splits);
-    for (i64 other = 1; other < parts.splits; ++other) merge(share(task), share(task + other), band.rows(), width);
+  for (i64 task = 0; task < parts.pieces(); task += parts.splits) {
+    const Band band = parts.band(task);
+    for (i64 other = 1; other < parts.splits; ++other) merge(share(task), share(task + other), band.rows, width);
     write_results(call, band, share(task), width);
   }
 }

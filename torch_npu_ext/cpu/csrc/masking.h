@@ -6,29 +6,26 @@ INLINE Bool before(i64 count, int vector) {
   return op_lt(lane_numbers<Bool>(), splat<Bool>(count - vector * kLanes));
 }
 
-NOINLINE void report_first(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q, Bool key_plus_one) {
-  i64 first = max_of_lanes(key_plus_one);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (key_plus_one[lane]) first = lesser<i64>(first, key_plus_one[lane]);
-  }
-  fail(runtime, failure, b, h, q, first - 1);
-}
+// Where a mod faulted in one row of a tile. Faults are rare, so noting them takes no branch.
+template <bool Possible> class Faults {
+ public:
+  INLINE Faults(Bool* by_vector) : by_vector_(by_vector) {}
 
-// Remembers the first key of a row at which a mod faulted.
-template <bool Possible> struct Faults {
-  Bool key_plus_one{};
+  INLINE void note(Bool faults, int vector) {
+    if constexpr (Possible) anywhere_ |= by_vector_[vector] = faults;
+  }
 
-  INLINE void note(Bool faults, i64 first_key, int vector) {
-    if constexpr (Possible) {
-      if (__builtin_expect(any(faults), 0)) {
-        const Bool keys = lane_numbers<Bool>() + splat<Bool>(first_key + vector * kLanes + 1);
-        key_plus_one |= keys & faults & op_eq(key_plus_one, Bool{});
-      }
-    }
+  // Reports the first. The vectors from `first_vector` on were noted.
+  INLINE void report(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q, i64 first_key, int first_vector) {
+    if (!Possible || __builtin_expect(!any(anywhere_), 1)) return;
+    int key = first_vector * kLanes;
+    while (!by_vector_[key / kLanes][key % kLanes]) ++key;
+    fail(runtime, failure, b, h, q, first_key + key);
   }
-  INLINE void report(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q) const {
-    if (Possible && any(to_bool(key_plus_one))) report_first(runtime, failure, b, h, q, key_plus_one);
-  }
+
+ private:
+  Bool* by_vector_;
+  Bool anywhere_{};
 };
 
 // Up to kTileKeys keys of one batch entry, and what the mask says of them.
@@ -50,17 +47,22 @@ class MaskedKeys {
     return visible.low ? kFull : visible.high ? kPartial : kHidden;
   }
 
-  // visible |= asked & mask(batch, head, query, key)
-  NOINLINE void evaluate(i64 head, i64 query, const Bool* __restrict asked, Bool* __restrict visible) {
+  // Calls take(v, asked[v] & mask(batch, head, query, key)) for each vector of keys.
+  template <class Take> INLINE void evaluate(i64 head, i64 query, const Bool* asked, Take take) {
     if (!prepared_) columns_.prepare(captures_, batch, first), prepared_ = true;
     const Mask::Row row{captures_, columns_, batch, head, query};
-    Faults<Mask::kCanFault> faults;
+    Faults<Mask::kCanFault> faults(faults_);
     for (int v = 0; v < kTileVectors; ++v) {
       Bool fault{};
-      visible[v] |= asked[v] & row.value(v, RealV{}, fault);
-      faults.note(fault & asked[v], first, v);
+      take(v, asked[v] & row.value(v, RealV{}, fault));
+      faults.note(fault & asked[v], v);
     }
-    faults.report(runtime_, kMaskFault, batch, head, query);
+    faults.report(runtime_, kMaskFault, batch, head, query, first, 0);
+  }
+
+  // visible |= asked & mask(batch, head, query, key)
+  INLINE void evaluate(i64 head, i64 query, const Bool* asked, Bool* visible) {
+    evaluate(head, query, asked, [&](int v, Bool allowed) { visible[v] |= allowed; });
   }
 
  private:
@@ -68,4 +70,5 @@ class MaskedKeys {
   const Captures& captures_;
   Mask::Columns columns_;
   bool prepared_;
+  Bool faults_[kTileVectors];
 };

@@ -66,8 +66,14 @@ template <class V> INLINE V select(Bool condition, V a, V b) {
   return (V)(((Bits<V>)a & mask) | ((Bits<V>)b & ~mask));
 }
 
-// Gives `b` where either is NaN, as one instruction on x86.
-template <class V> INLINE V vector_max(V a, V b) { return a > b ? a : b; }
+// Gives `b` where either is NaN, as one instruction on x86. gcc finds that instruction by itself
+// only if neither operand is a constant.
+template <class V> INLINE V vector_max(V a, V b) {
+#if defined(__AVX__)
+  if constexpr (kSame<V, F32> && sizeof(V) == 32) return __builtin_ia32_maxps256(a, b);
+#endif
+  return a > b ? a : b;
+}
 
 template <int... I> struct Lanes {};
 template <int N, int... I> struct CountLanes : CountLanes<N - 1, N - 1, I...> {};

@@ -6,9 +6,18 @@ template <class T> struct Plain {
   static INLINE Vec<T> encode(Vec<T> value) { return value; }
 };
 
+// gcc would convert each half of an AVX2 vector apart.
+template <class Narrow> INLINE Vec<u32> widen(Narrow raw) {
+#if defined(__AVX2__) && !defined(__clang__)
+  typedef short Shorts __attribute__((vector_size(16)));
+  if constexpr (sizeof(raw) == 16) return (Vec<u32>)__builtin_ia32_pmovzxwd256((Shorts)raw);
+#endif
+  return convert<Vec<u32>>(raw);
+}
+
 struct BFloat16 {
   using Raw = u16;
-  static INLINE F32 decode(Vec<u16> raw) { return (F32)(convert<Vec<u32>>(raw) << 16); }
+  static INLINE F32 decode(Vec<u16> raw) { return (F32)(widen(raw) << 16); }
   static INLINE Vec<u16> encode(F32 value) {
     const Vec<u32> bits = (Vec<u32>)value;
     const Vec<u32> nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
@@ -16,12 +25,23 @@ struct BFloat16 {
   }
 };
 
-// In integer arithmetic, since not every target or compiler has a vector conversion.
+// In integer arithmetic where there is no instruction. The compilers' own types for halves differ
+// from target to target, and are often converted lane by lane.
 struct Float16 {
   using Raw = u16;
   static constexpr i32 kRebias = (127 - 15) << 23;
-  static INLINE F32 decode(Vec<u16> raw) {
-    const I32 bits = convert<I32>(raw), size = bits & 0x7fff;
+  template <class Halves> static INLINE F32 decode(Halves raw) {
+    if constexpr (2 * sizeof(raw) == VECTOR_BYTES) {
+      F32 value;
+#if defined(__AVX512F__) || (defined(__AVX2__) && VECTOR_BYTES == 32)  // F16C is older than AVX2
+      asm("vcvtph2ps %1, %0" : "=x"(value) : "xm"(raw));
+      return value;
+#elif defined(__aarch64__) && VECTOR_BYTES == 16
+      asm("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(raw));
+      return value;
+#endif
+    }
+    const I32 bits = (I32)widen(raw), size = bits & 0x7fff;
     I32 wide = (size << 13) + kRebias;
     wide = size >= 0x7c00 ? wide | 0x7f800000 : wide;
     wide = size < 0x0400 ? (I32)(convert<F32>(size) * 0x1p-24f) : wide;
@@ -42,6 +62,7 @@ struct Float16 {
 // Lanes from `count` on are 0.
 template <class Format>
 NOINLINE RealV read_strided(const typename Format::Raw* from, i64 stride, i64 count) {
+  if (stride == 1 && count >= kLanes) return Format::decode(load(from));
   Vec<typename Format::Raw> raw{};
   for (i64 lane = 0; lane < lesser<i64>(count, kLanes); ++lane) raw[lane] = from[lane * stride];
   return Format::decode(raw);

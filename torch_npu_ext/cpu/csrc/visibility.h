@@ -28,14 +28,17 @@ struct Attention {
   bool is_decoding() const { return group() * queries() <= kMaxDecodeRows; }
 };
 
+struct QueryRow {
+  i64 head, index;
+  const u8* states;  // its row of the BlockMap
+  i64 run;           // rows from here to the end of its block
+};
+
 // The lists as one state for each block. Without lists, one partial block covers everything.
 class BlockMap {
  public:
-  i64 kv_block;
-
   BlockMap(const Runtime& runtime, const Attention& call)
-      : kv_block(call.kv_block),
-        q_block_(call.q_block),
+      : call_(call),
         batches_(call.partial.counts.data ? call.partial.counts.size[0] : 1),
         heads_(call.partial.counts.data ? call.partial.counts.size[1] : 1),
         rows_(ceil_div(call.queries(), call.q_block)),
@@ -46,15 +49,27 @@ class BlockMap {
     if (!mark(call.partial, kPartial) || !mark(call.full, kFull)) fail(runtime, kBadBlockList);
   }
 
-  const u8* states(i64 batch, i64 head, i64 query) const {
-    const i64 list = (batches_ > 1 ? batch : 0) * heads_ + (heads_ > 1 ? head : 0);
-    return states_ + (list * rows_ + query / q_block_) * columns_;
+  const Attention& call() const { return call_; }
+
+  NOINLINE QueryRow row(i64 batch, i64 head, i64 query) const {
+    const i64 list = (batches_ > 1 ? batch : 0) * heads_ + (heads_ > 1 ? head : 0), block = query / call_.q_block;
+    const i64 end = lesser((block + 1) * call_.q_block, call_.queries());
+    return {head, query, states_ + (list * rows_ + block) * columns_, end - query};
+  }
+
+  // `first` counts the rows of a batch entry head by head.
+  NOINLINE void list_rows(i64 batch, i64 first, int count, QueryRow* rows) const {
+    QueryRow next{};
+    for (int r = 0; r < count; ++r, ++next.index, --next.run) {
+      if (!next.run) next = row(batch, (first + r) / call_.queries(), (first + r) % call_.queries());
+      rows[r] = next;
+    }
   }
 
  private:
   i64 size() const { return batches_ * heads_ * rows_ * columns_; }
 
-  bool mark(const BlockList& list, BlockState state) {
+  NOINLINE bool mark(const BlockList& list, BlockState state) {
     if (!list.counts.data) return true;
     for (i64 row = 0; row < batches_ * heads_ * rows_; ++row) {
       const i64 b = row / rows_ / heads_, h = row / rows_ % heads_, q = row % rows_;
@@ -69,22 +84,22 @@ class BlockMap {
     return true;
   }
 
-  i64 q_block_, batches_, heads_, rows_, columns_;
+  const Attention& call_;
+  i64 batches_, heads_, rows_, columns_;
   u8* states_;
   Arena arena_;
 };
 
-struct QueryRow {
-  i64 head, index;
-  const u8* states;  // its row of the BlockMap
-};
-
-// Vectors of a tile, from `first` up to `last`. Both are multiples of a panel's.
+// The keys of a tile from `first` up to `end`. Scores are computed for the whole panels around them.
 struct Span {
-  int first, last;
-  bool empty() const { return first >= last; }
-  int first_key() const { return first * kLanes; }
-  int keys() const { return (last - first) * kLanes; }
+  int first, end;
+  bool empty() const { return first >= end; }
+  int keys() const { return end - first; }
+  int first_vector() const { return u32(first) / kLanes; }
+  int end_vector() const { return u32(end + kLanes - 1) / kLanes; }
+  int first_column() const { return first & -kPanel; }
+  int end_column() const { return (end + kPanel - 1) & -kPanel; }
+  int columns() const { return end_column() - first_column(); }
 };
 
 class Visibility {
@@ -95,7 +110,7 @@ class Visibility {
   Bool lanes[kGroupRows][kTileVectors];
 
   Visibility(const Runtime& runtime, const Captures& captures, const BlockMap& map)
-      : keys(runtime, captures), kv_block_(map.kv_block) {}
+      : keys(runtime, captures), kv_block_(map.call().kv_block), queries_(map.call().queries()) {}
 
   void move_to(i64 batch, i64 first_key, i64 end) {
     keys.move_to(batch, first_key, end);
@@ -103,41 +118,27 @@ class Visibility {
     last_block_ = (first_key + keys.count - 1) / kv_block_;
   }
 
-  // Whether any of these rows, which are sorted, may see a key. Precedes `narrow` for them.
+  // Whether any of these consecutive rows may see a key. Precedes `narrow` for them.
   NOINLINE bool may_see(const QueryRow* rows, int count) {
     partial_means_ = kPartial;
-    const int present = states_present(rows, count);
-    if (present & 1 << kPartial) {
+    present_ = states_present(rows, count);
+    if (present_ & 1 << kPartial) {
       const QueryRow &top = rows[0], &bottom = rows[count - 1];
-      partial_means_ = keys.verdict({top.head, bottom.head}, {top.index, bottom.index});
+      const Bounds queries = top.head == bottom.head ? Bounds{top.index, bottom.index} : Bounds{0, queries_ - 1};
+      partial_means_ = keys.verdict({top.head, bottom.head}, queries);
+      present_ = (present_ & ~(1 << kPartial)) | 1 << partial_means_;
     }
     expanded_ = nullptr;
-    return present & 1 << kFull || (present & 1 << kPartial && partial_means_ != kHidden);
+    return present_ != 1 << kHidden;
   }
 
   // The span outside which one group of rows sees nothing.
-  NOINLINE Span narrow(const QueryRow* rows, int count) {
-    const int present = states_present(rows, count);
+  INLINE Span narrow(const QueryRow* rows, int count) {
+    const int present = present_ == 1 << kFull ? present_ : states_present(rows, count);
     all_visible = present == 1 << kFull && keys.count == kTileKeys;
-    if (all_visible) return {0, kTileVectors};
+    if (all_visible) return {0, kTileKeys};
     if (present == 1 << kHidden) return {0, 0};
-
-    for (int r = 0; r < count; ++r) {
-      if (rows[r].states != expanded_) expand(rows[r].states);
-      for (int v = 0; v < kTileVectors; ++v) lanes[r][v] = granted_[v];
-      if (present & 1 << kPartial) keys.evaluate(rows[r].head, rows[r].index, asked_, lanes[r]);
-    }
-    const auto seen = [&](int panel_start) {
-      Bool union_of_rows{};
-      for (int r = 0; r < count; ++r) {
-        for (int v = 0; v < kPanelVectors; ++v) union_of_rows |= lanes[r][panel_start + v];
-      }
-      return any(union_of_rows);
-    };
-    Span span{0, kTileVectors};
-    while (!span.empty() && !seen(span.first)) span.first += kPanelVectors;
-    while (!span.empty() && !seen(span.last - kPanelVectors)) span.last -= kPanelVectors;
-    return span;
+    return fill_lanes(rows, count);
   }
 
  private:
@@ -146,13 +147,29 @@ class Visibility {
   // One bit for each state that the rows have in this tile.
   NOINLINE int states_present(const QueryRow* rows, int count) const {
     int present = 0;
-    for (int r = 0; r < count; ++r) {
-      if (r > 0 && rows[r].states == rows[r - 1].states) continue;
+    for (i64 r = 0; r < count; r += rows[r].run) {
       for (i64 block = first_block_; block <= last_block_; ++block) {
         present |= 1 << resolved(rows[r].states[block]);
       }
     }
     return present;
+  }
+
+  NOINLINE Span fill_lanes(const QueryRow* rows, int count) {
+    for (int r = 0; r < count; ++r) {
+      if (rows[r].states != expanded_) expand(rows[r].states);
+      keys.evaluate(rows[r].head, rows[r].index, asked_, [&](int v, Bool allowed) {
+        seen_[v] |= lanes[r][v] = granted_[v] | allowed;
+      });
+    }
+    // Lane by lane, how far the seen keys reach from either edge of the tile.
+    Bool from_start{}, from_end{}, key = lane_numbers<Bool>();
+    for (int v = 0; v < kTileVectors; ++v, key += kLanes) {
+      from_start = vector_max(from_start, seen_[v] & (key + 1));
+      from_end = vector_max(from_end, seen_[v] & (kTileKeys - key));
+      seen_[v] = Bool{};
+    }
+    return {int(kTileKeys - max_of_lanes(from_end)), int(max_of_lanes(from_start))};
   }
 
   // Spreads one row of block states over the lanes.
@@ -169,8 +186,10 @@ class Visibility {
     }
   }
 
-  i64 kv_block_, first_block_, last_block_;
+  i64 kv_block_, queries_, first_block_, last_block_;
+  int present_;
   BlockState partial_means_;
   const u8* expanded_;
   Bool granted_[kTileVectors], asked_[kTileVectors];
+  Bool seen_[kTileVectors] = {};  // by any row of a group; empty between groups
 };

@@ -1,0 +1,103 @@
+// Reading rows of q, k, v or a gradient, and laying them out for the product.
+
+constexpr int kCacheLineBytes = 64;
+enum CacheLevel { kToL2 = 2, kToL1 = 3 };
+
+// Never faults, wherever it points.
+template <CacheLevel Level, class T> INLINE void prefetch(const T* first, i64 count) {
+  for (i64 at = 0; at < count; at += kCacheLineBytes / sizeof(T)) __builtin_prefetch(first + at, 0, Level);
+}
+
+// Rows, where they lie in their tensor.
+struct Rows {
+  const Stored::Raw* data;
+  i64 count, stride, depth, depth_stride;
+
+  Rows(const View<const Stored::Raw, 4>& tensor, i64 batch, i64 head, i64 first, i64 rows)
+      : data(tensor.at(batch, head, first)),
+        count(rows),
+        stride(tensor.stride[2]),
+        depth(tensor.size[3]),
+        depth_stride(tensor.stride[3]) {}
+
+  // Starts to fetch the rows from `first` up to `end`, which may lie past `count`. Ask for a few
+  // at a time: once the requests outnumber the core's slots for them, it stalls.
+  template <CacheLevel Level = kToL2> NOINLINE void prefetch(i64 first, i64 end) const {
+    for (i64 row = first; row < end; ++row) ::prefetch<Level>(data + row * stride, depth);
+    asm volatile("");  // or gcc finds that the function has no effect, and drops its calls
+  }
+};
+
+// kLanes rows as whole vectors. If their tensor does not hold them so, they are copied to `spare`,
+// with zeros for the rows from `end` on and beyond the depth.
+class RowBlock {
+ public:
+  INLINE RowBlock(const Rows& rows, i64 first, i64 end, Stored::Raw* spare)
+      : data_(rows.data + first * rows.stride), stride_(rows.stride) {
+    if (first + kLanes > end || rows.depth_stride != 1 || rows.depth % kLanes) {
+      data_ = spare, stride_ = copy_padded(rows, first, end, spare);
+    }
+  }
+
+  INLINE RealV read(int row, i64 d) const { return Stored::decode(load(data_ + row * stride_ + d)); }
+
+ private:
+  static NOINLINE i64 copy_padded(const Rows& rows, i64 first, i64 end, Stored::Raw* to) {
+    const i64 stride = round_up(rows.depth, kLanes);
+    clear(to, kLanes * stride);
+    for (i64 row = first; row < lesser(first + kLanes, end); ++row, to += stride) {
+      const Stored::Raw* from = rows.data + row * rows.stride;
+      if (rows.depth_stride == 1) __builtin_memcpy(to, from, rows.depth * sizeof *to);
+      else for (i64 d = 0; d < rows.depth; ++d) to[d] = from[d * rows.depth_stride];
+    }
+    return stride;
+  }
+
+  const Stored::Raw* data_;
+  i64 stride_;
+};
+
+// Writes rows times `factor`, padded with zeros to whole panels, in the layout that it returns.
+static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64 panel_stride) {
+  const i64 whole = rows.depth_stride == 1 ? rows.depth & -kPanel : 0;
+  for (i64 row = 0; row < rows.count; ++row) {
+    const Stored::Raw* from = rows.data + row * rows.stride;
+    Real* panel = to + row * step;
+    for (i64 d = 0; d < whole; d += kPanel, panel += panel_stride) {
+      UNROLL for (int v = 0; v < kPanel; v += kLanes) store(panel + v, Stored::decode(load(from + d + v)) * factor);
+    }
+    for (i64 d = whole; d < rows.depth; d += kPanel, panel += panel_stride) {
+      _Pragma("GCC unroll 1") for (int v = 0; v < kPanel; v += kLanes) {
+        const i64 at = d + v;
+        store(panel + v, read_strided<Stored>(from + at * rows.depth_stride, rows.depth_stride, rows.depth - at) * factor);
+      }
+    }
+  }
+  return {to, step, panel_stride};
+}
+
+// One row after another. Serves as a left operand too.
+INLINE Right pack_rows(const Rows& rows, Real factor, Real* to) {
+  return pack(rows, factor, to, round_up(rows.depth, kPanel), kPanel);
+}
+
+// One panel after another, which a product then reads as a single stream.
+INLINE Right pack_panels(const Rows& rows, Real factor, Real* to) {
+  return pack(rows, factor, to, kPanel, kTileKeys * kPanel);
+}
+
+// Rows become columns, padded with zeros to whole panels.
+static NOINLINE Right pack_transposed(const Rows rows, Stored::Raw* spare, Real* to) {
+  const i64 panel_stride = round_up(rows.depth, kLanes) * kPanel;
+  for (u64 first = 0; first < round_up(rows.count, kPanel); first += kLanes) {
+    const RowBlock block(rows, first, rows.count, spare);
+    Real* column = to + first / kPanel * panel_stride + first % kPanel;
+    for (i64 d = 0; d < rows.depth; d += kLanes, column += kLanes * kPanel) {
+      RealV square[kLanes];
+      UNROLL for (int r = 0; r < kLanes; ++r) square[r] = block.read(r, d);
+      transpose(square);
+      UNROLL for (int r = 0; r < kLanes; ++r) store(column + r * kPanel, square[r]);
+    }
+  }
+  return {to, kPanel, panel_stride};
+}
