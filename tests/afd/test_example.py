@@ -1,10 +1,13 @@
-"""examples/afd_moe.py"""
+"""examples/afd_moe.py, and the example in the manual."""
 
+import contextlib
+import io
 import re
 import sys
 
 import torch
 import transformers
+from afd_ranks import in_processes
 from harness import ROOT, run, run_python
 
 EXAMPLE = ROOT / "examples" / "afd_moe.py"
@@ -21,6 +24,17 @@ def test_torchrun_serves_the_default_model_on_four_ranks(tmp_path):
         *[("experts 0-3 + shared", "tokens"), ("experts 4-7 + shared", "tokens")],
     ]
     assert re.search(r"\n[\d.]+ tokens/s\nThe single-process model generates the same", printed)
+
+
+def test_the_manuals_example():
+    code = (ROOT / "docs" / "afd.md").read_text().split("```python\n")[1].split("```")[0]
+
+    def rank_main(rank):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code.replace('dist.init_process_group("gloo")', ""), {})
+        return printed.getvalue()
+
+    assert in_processes(2, rank_main) == ["1.25\n", ""]
 
 
 def small_checkpoints():

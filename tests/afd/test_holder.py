@@ -206,8 +206,8 @@ def test_a_new_holder_on_the_window_of_a_stopped_one_runs():
 
 
 def test_the_manual_lists_the_public_names_and_its_example_runs_without_dynamo():
-    manual = (ROOT / "docs" / "afd.md").read_text()
-    assert [name for name in afd.__all__ if not re.search(rf"`{name}\b", manual)] == []
+    manual, workers = ((ROOT / "docs" / name).read_text() for name in ("afd_ops.md", "afd.md"))
+    assert [name for name in afd.__all__ if not re.search(rf"`{name}\b", manual + workers)] == []
     code = manual.split("```python\n")[1].split("```")[0]
     code += "import sys; print(sorted({'torch._dynamo', 'sympy'} & set(sys.modules)))"
     assert run_python(code).stdout == "0 False\nTrue\n[]\n"
