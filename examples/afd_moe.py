@@ -40,10 +40,16 @@ def parse_arguments():
     add("--device", default="cpu", choices=["cpu", "npu"])
     add("--transport", choices=["shm", "gloo", "hccl"])
     add("--no-check", action="store_true", help="do not load the whole model to compare")
-    if "RANK" not in os.environ:
-        parser.parse_args()
+    options = parser.parse_args()
+    if (ranks := int(os.environ.get("WORLD_SIZE", "1"))) < 2:
         parser.error("start it with: torchrun --nproc-per-node 4 examples/afd_moe.py")
-    return parser.parse_args()
+    if options.attention_ranks is None:
+        options.attention_ranks = ranks // 2
+    if not 0 < options.attention_ranks < ranks:
+        parser.error(f"--attention-ranks must be from 1 to {ranks - 1}, to leave ranks for experts")
+    if (options.model or "").startswith((".", "/", "~")) and not os.path.isdir(options.model):
+        parser.error(f"--model {options.model} is not a folder")
+    return options
 
 
 def checkpoint_folder(name, scratch):
@@ -203,17 +209,31 @@ def run_experts(config, checkpoint, options):
     return f"{holds}, {count:,} weights", "tokens", worker.waited_s, seconds, {}
 
 
-def check(checkpoint, prompts, answers, new_tokens):
+def check(checkpoint, prompts, answers, new_tokens, dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         checkpoint.folder, dtype=checkpoint.dtype
     ).to(checkpoint.device)
+    ties = 0
     for number, prompt in enumerate(prompts):
-        if (expected := generate(model, prompt, new_tokens)) != answers[number]:
+        if (expected := generate(model, prompt, new_tokens)) == answers[number]:
+            continue
+        if not is_best_but_for_rounding(model, prompt, answers[number], dtype):
             sys.exit(
                 f"For prompt {number}, the single-process model generates {expected}, not "
-                f"{answers[number]}. Tokens travel in 16 bits, which can decide a near tie."
+                f"{answers[number]}."
             )
-    print("The single-process model generates the same tokens.")
+        ties += 1
+    but = f", but for ties within the rounding of {dtype} in {ties} of the prompts" if ties else ""
+    print(f"The single-process model generates the same tokens{but}.")
+
+
+@torch.no_grad()
+def is_best_but_for_rounding(model, prompt, answer, dtype):
+    """The exchange adds the experts' results in float32, and transformers in the model's dtype."""
+    tokens = torch.tensor([prompt + answer], device=model.device)
+    logits = model(tokens).logits[0, len(prompt) - 1 : -1].float()
+    chosen = logits.gather(1, tokens[:, len(prompt) :].T)[:, 0]
+    return (logits.amax(1) - chosen <= 4 * torch.finfo(dtype).eps * logits.abs().amax(1)).all()
 
 
 def main(scratch):
@@ -229,7 +249,7 @@ def main(scratch):
     checkpoint = Checkpoint(checkpoint_folder(options.model, scratch), device)
     dist.init_process_group("gloo" if device == "cpu" else "hccl")
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    attention_ranks = options.attention_ranks or ranks // 2
+    attention_ranks = options.attention_ranks
     config = afd.Config(
         hidden_size=checkpoint.config.hidden_size,
         experts=checkpoint.experts,
@@ -262,7 +282,7 @@ def main(scratch):
     longest_s = max(seconds for *_, seconds, _ in reports[:attention_ranks])
     print(f"{sum(map(len, answers.values())) / longest_s:.1f} tokens/s")
     if not options.no_check:
-        check(checkpoint, prompts, answers, options.new_tokens)
+        check(checkpoint, prompts, answers, options.new_tokens, config.dtype)
 
 
 if __name__ == "__main__":

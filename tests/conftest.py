@@ -1,9 +1,12 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
 
 # Test processes share the cores, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
+gc.set_threshold(100_000, 20, 20)
 
 import pytest
 

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import re
+import runpy
 import sys
+import types
 
 import torch
 import transformers
@@ -35,6 +37,18 @@ def test_the_manuals_example():
         return printed.getvalue()
 
     assert in_processes(2, rank_main) == ["1.25\n", ""]
+
+
+def test_its_check_forgives_a_tie_in_16_bits_and_nothing_more():
+    def model(tokens):
+        logits = torch.tensor([[0, 0, 9], [4, 3.97, 3.8], [0, 1, 0], [9, 0, 0]])
+        return types.SimpleNamespace(logits=logits[None])
+
+    model.device, is_best = "cpu", runpy.run_path(str(EXAMPLE))["is_best_but_for_rounding"]
+    answers = ([0, 1], [1, 1], [2, 1], [0, 2])
+    verdicts = [bool(is_best(model, [0, 0], answer, torch.bfloat16)) for answer in answers]
+    assert verdicts == [True, True, False, False]
+    assert not is_best(model, [0, 0], [1, 1], torch.float16)
 
 
 def small_checkpoints():

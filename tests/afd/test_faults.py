@@ -6,9 +6,11 @@ import dataclasses
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import afd_oracle as oracle
@@ -20,6 +22,7 @@ from harness import require_programs, run
 
 from torch_npu_ext import afd
 from torch_npu_ext.cpu.afd_library import library
+from torch_npu_ext.transport import segments
 
 CONFIG = afd.Config(
     hidden_size=544,
@@ -137,6 +140,58 @@ def test_a_killed_peer_is_named_by_all_others_within_five_seconds(transport, vic
             message, raised_at = ranks.result(rank)
             assert f"rank {victim} has died" in message
             assert raised_at - killed_at < 5
+
+
+def test_a_death_is_noticed_though_a_forked_child_keeps_the_connections_open():
+    running, done = [event(), event()], event()
+
+    def rank_main(rank):
+        def fork_and_die():
+            if rank == 3 and all(each.is_set() for each in running):
+                if os.fork() == 0:
+                    done.wait(2 * GIVE_UP_S)
+                    os._exit(0)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        return until_it_raises(rank, None, running, fork_and_die)
+
+    with Processes(4, rank_main) as ranks:
+        assert all("rank 3 has died" in ranks.result(rank)[0] for rank in range(3))
+        done.set()
+
+
+def test_a_rank_that_dies_during_set_up_is_named():
+    def rank_main(rank):
+        if rank == 2:
+            segments.Segment = lambda size: os.kill(os.getpid(), signal.SIGKILL)
+        return until_it_raises(rank, None, [])
+
+    with Processes(4, rank_main) as ranks:
+        assert all("rank 2 has died during set-up" in ranks.result(rank)[0] for rank in (0, 1, 3))
+
+
+def test_a_signal_handler_can_close_a_worker_that_is_waiting():
+    config, closed = dataclasses.replace(CONFIG, attention_ranks=1, ffn_ranks=1), event()
+
+    def rank_main(rank):
+        if rank:
+            return serve(config, before_each=lambda: closed.wait(GIVE_UP_S))
+        worker = afd.AttentionWorker(config)
+        pending = worker.submit(*oracle.random_batch(config, 1, torch.Generator()))
+
+        def close_if_waiting(number, frame):
+            if any(each.f_code.co_name == "collect" for each, _ in traceback.walk_stack(frame)):
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                worker.close()
+
+        signal.signal(signal.SIGALRM, close_if_waiting)
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        with pytest.raises(RuntimeError, match="this rank has closed its windows"):
+            pending.result()
+        closed.set()
+        return "raised"
+
+    assert in_processes(2, rank_main)[0] == "raised"
 
 
 @both_transports

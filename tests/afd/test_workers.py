@@ -192,6 +192,7 @@ def test_bad_batches_are_refused_and_the_worker_carries_on(engine):
             "the dtype of x": (x.int(), ids, weights),
             "the device of x is meta": (x.to("meta"), ids, weights),
             r"Use torch\.no_grad": (x.clone().requires_grad_(), ids, weights),
+            "weights is sparse": (x, ids, weights.to_sparse()),
             "expert_ids is a list": (x, ids.tolist(), weights),
         }.items():
             with pytest.raises((ValueError, TypeError), match=message):

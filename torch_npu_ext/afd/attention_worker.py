@@ -22,6 +22,7 @@ class Pending:
     def __init__(self, worker: "AttentionWorker", weights: Tensor, dtype: torch.dtype) -> None:
         self._worker, self._weights, self._dtype = worker, weights, dtype
         self._result: Tensor | None = None
+        self._collecting = threading.Lock()
 
     @never_compiled
     def result(self) -> Tensor:
@@ -49,8 +50,7 @@ class AttentionWorker(Worker):
         self._under_way: collections.deque[Pending] = collections.deque()
         self._next_micro_batch = 0
         self._sending = threading.RLock()
-        # One thread waits on the window for all. The others may send meanwhile.
-        self._collecting, self._collected = threading.Lock(), threading.Condition()
+        self._waiting_threads: set[int] = set()
         super().__init__(config, process_group, device, transport)
 
     @never_compiled
@@ -66,8 +66,8 @@ class AttentionWorker(Worker):
         changed as soon as it returns.
         """
         self._check_batch(x, expert_ids, weights, layer := operator.index(layer))
-        pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype)
         with self._sending:
+            pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype)
             if self._is_over:
                 self._raise_over()
             if not x.shape[0]:
@@ -89,6 +89,9 @@ class AttentionWorker(Worker):
 
     def close(self) -> None:
         """Collects what is under way, and tells the FFN ranks that this one is done."""
+        if threading.get_ident() in self._waiting_threads:
+            self._group.close()  # from a signal handler, which cannot wait for its own thread
+            return
         with self._sending:
             try:
                 if not self._is_over and (under_way := tuple(self._under_way)):
@@ -122,23 +125,21 @@ class AttentionWorker(Worker):
 
     def _collect_through(self, pending: Pending) -> Tensor:
         """The window gives up its micro-batches in turn, so older ones are collected first."""
-        while pending._result is None:
-            with self._collected:
-                if not self._collecting.acquire(blocking=False):
-                    if pending._result is None:
-                        self._collected.wait()
-                    continue
-            try:
-                if pending._result is None:
-                    self._collect_oldest()
-            finally:
-                with self._collected:
-                    self._collecting.release()
-                    self._collected.notify_all()
+        self._waiting_threads.add(thread := threading.get_ident())
+        try:
+            for oldest in tuple(self._under_way):
+                if pending._result is not None:
+                    break
+                # One thread waits on the window for all. The others may send meanwhile.
+                with oldest._collecting:
+                    if oldest._result is None:
+                        self._collect(oldest)
+        finally:
+            self._waiting_threads.discard(thread)
+        assert pending._result is not None
         return pending._result
 
-    def _collect_oldest(self) -> None:
-        oldest = self._under_way[0]
+    def _collect(self, oldest: Pending) -> None:
         try:
             sums = self._timed(self._sender.collect, oldest._weights, self._timeout_s)
             if has_arrived := not self._is_over:
@@ -163,6 +164,8 @@ class AttentionWorker(Worker):
                 raise TypeError(
                     f"AttentionWorker: {name} is a {type(tensor).__name__}, not a tensor."
                 )
+            if tensor.layout is not torch.strided or tensor.is_nested:
+                _refuse(name, "sparse or nested", "it must be a dense tensor")
             if tensor.dim() != 2 or tensor.shape != (x.shape[0], width):
                 _refuse(f"the shape of {name}", list(tensor.shape), f"it must be [tokens, {width}]")
             if tensor.device != self._device:

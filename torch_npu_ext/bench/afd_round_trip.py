@@ -93,6 +93,7 @@ def _measure(
         yield Figure.of(f"round trip, batch {batch}", name, "us", times[name])
 
     with contextlib.suppress(FileNotFoundError):  # not Linux
+        _times_us(ways["workers"], _BLOCK)  # the heap settles after the other ways
         before = _resident_kib()
         for _ in range(samples):
             ways["workers"]()

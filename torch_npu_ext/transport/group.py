@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch_npu_ext.transport import link
 from torch_npu_ext.transport.link import Kind, Link, Message
 from torch_npu_ext.transport.meeting import describe
 from torch_npu_ext.transport.peer import NO_FLAG, HolderSizes, Peer
+from torch_npu_ext.transport.processes import ExitWatch, Process
 
 Replay = Callable[[int, int, int, int], int]  # replay_parcel in parcel.h
 
@@ -39,6 +40,7 @@ class WindowGroup:
         self._gloo, self._replay = gloo, replay
         self._changed = threading.Condition()
         self._watcher: Callable[[], None] | None = None
+        self._exits: ExitWatch | None = None
         _open[name] = self
         for peer in peers:
             if peer.rank != rank:
@@ -47,6 +49,13 @@ class WindowGroup:
         for peer in peers:
             if peer.link:
                 peer.link.start()
+
+    def watch_processes(self, processes: Mapping[int, Process]) -> None:
+        def notice(rank: int) -> None:
+            if (peers := self.peers) and not peers[rank].has_closed:
+                self._lose(peers[rank])
+
+        self._exits = ExitWatch(processes, notice)
 
     def announce(self, holder: HolderSizes) -> None:
         """Lets the peers send, now that a holder has reset the window."""
@@ -114,6 +123,8 @@ class WindowGroup:
             peer.send(last)
         link.finish(self._gloo, [peer.link for peer in peers if peer.link], _CLOSING_PATIENCE_S)
         self._gloo = None
+        if self._exits:
+            self._exits.end()
 
     def _receive(self, peer: Peer, message: Message) -> None:
         kind, numbers, payload = message

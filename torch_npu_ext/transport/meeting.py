@@ -18,6 +18,7 @@ import torch.distributed as dist
 # Ranks that load a checkpoint first can arrive far apart. This is torch's own default.
 _TIMEOUT = datetime.timedelta(minutes=30)
 _REPORT_BYTES, _PROBLEM_CHARACTERS = 4096, 600
+_SET_UP_TAG = 2  # the links use those below
 _gloo_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -32,7 +33,9 @@ os.register_at_fork(after_in_child=_never_free_inherited_groups)
 
 def describe(error: BaseException) -> str:
     """Short enough to send, and valid UTF-8."""
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")[:_PROBLEM_CHARACTERS]
+    text = f"{type(error).__name__}: {error}".removesuffix(": ").removesuffix(".")[
+        :_PROBLEM_CHARACTERS
+    ]
     return text.encode(errors="replace").decode()
 
 
@@ -84,6 +87,24 @@ class Meeting:
     def _gather(self, report: Any) -> list[Any]:
         text = json.dumps(report, ensure_ascii=False).encode().ljust(_REPORT_BYTES)
         own = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        everyones = [torch.empty_like(own) for _ in range(self.world_size)]
-        self.gloo.allgather([everyones], [own]).wait()
+        everyones = [own.clone() for _ in range(self.world_size)]
+        # In pairs, because the error of an all_gather would not tell which rank is missing.
+        others = [rank for rank in range(self.world_size) if rank != self.rank]
+        started, lost = [], {}
+        for rank in others:
+            try:
+                started.append((rank, self.gloo.recv([everyones[rank]], rank, _SET_UP_TAG)))
+                started.append((rank, self.gloo.send([own], rank, _SET_UP_TAG)))
+            except RuntimeError as error:
+                lost[rank] = error
+        for rank, work in started:
+            try:
+                if rank not in lost:
+                    work.wait()
+            except RuntimeError as error:
+                lost[rank] = error
+        for rank, cause in lost.items():
+            raise RuntimeError(
+                f"{self.op}: rank {rank} has died during set-up, or did not answer in time."
+            ) from cause
         return [json.loads(bytes(theirs.tolist())) for theirs in everyones]

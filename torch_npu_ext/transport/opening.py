@@ -13,6 +13,7 @@ from torch_npu_ext.transport import segments
 from torch_npu_ext.transport.group import Replay, WindowGroup
 from torch_npu_ext.transport.meeting import Meeting
 from torch_npu_ext.transport.peer import Peer
+from torch_npu_ext.transport.processes import own_process
 
 TRANSPORTS = {"cpu": (None, "shm", "gloo"), "npu": (None, "hccl")}
 _LARGEST_WINDOW = 2**62
@@ -35,11 +36,19 @@ def open_group(
     """Collective. Whatever is wrong on one rank raises on all."""
     meeting.agree(lambda: _checked_settings(meeting.op, device, transport))
     sizes = meeting.run(lambda: _checked_size(meeting.op, window_bytes))
+    hosts, processes = meeting.run(segments.host_identity), meeting.run(own_process)
     # Other threads write to the window, which they could not do to an inference tensor.
     with torch.inference_mode(False):
         if device_type(meeting.op, device) == "npu":
-            return _open_on_npu(meeting, max(sizes), torch.device(device))
-        return _open_on_cpu(meeting, sizes, transport, build_replay)
+            group = _open_on_npu(meeting, max(sizes), torch.device(device))
+        else:
+            group = _open_on_cpu(meeting, sizes, hosts, transport, build_replay)
+    group.watch_processes({rank: processes[rank] for rank in _neighbours(meeting.rank, hosts)})
+    return group
+
+
+def _neighbours(rank: int, hosts: list[str | None]) -> list[int]:
+    return [r for r, host in enumerate(hosts) if host and host == hosts[rank] and r != rank]
 
 
 def _checked_settings(op: str, device: torch.device | str, transport: str | None) -> dict[str, Any]:
@@ -62,9 +71,13 @@ def _checked_size(op: str, window_bytes: Any) -> int:
 
 
 def _open_on_cpu(
-    meeting: Meeting, sizes: list[int], transport: str | None, build_replay: Callable[[], Replay]
+    meeting: Meeting,
+    sizes: list[int],
+    hosts: list[str | None],
+    transport: str | None,
+    build_replay: Callable[[], Replay],
 ) -> WindowGroup:
-    rank, hosts = meeting.rank, meeting.run(segments.host_identity)
+    rank = meeting.rank
     if transport == "shm":
         for other, host in enumerate(hosts):
             if host is None or host != hosts[0]:
@@ -72,8 +85,7 @@ def _open_on_cpu(
                     f"{meeting.op}: transport is 'shm', but rank {other} cannot share memory with "
                     "rank 0. That takes Linux, one host and container, and one user."
                 )
-    shares = transport != "gloo" and hosts[rank] is not None
-    neighbours = [r for r, host in enumerate(hosts) if shares and host == hosts[rank] and r != rank]
+    neighbours = [] if transport == "gloo" else _neighbours(rank, hosts)
     mapped: dict[int, Tensor] = {}
 
     with contextlib.ExitStack() as handles:
