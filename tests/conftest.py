@@ -5,8 +5,6 @@ from importlib.util import find_spec
 
 # Test processes share the cores, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
-gc.set_threshold(100_000, 20, 20)
 
 import pytest
 
@@ -17,6 +15,8 @@ from torch_npu_ext._torch_import import torch_npu_lacks_cann
 # isort: split
 import torch
 
+# Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
+gc.set_threshold(100_000, 20, 20)
 pytest.register_assert_rewrite("harness", "afd_oracle", "afd_ranks")
 
 HAS_TORCH_NPU = find_spec("torch_npu") is not None
