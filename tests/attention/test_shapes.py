@@ -77,6 +77,32 @@ def test_any_sizes_strides_and_block_lists(mode, data):
     check(mode.attention(), qkv, block_mask=mask, visible=visible, enable_gqa=True)
 
 
+@pytest.mark.parametrize("depth", [16, 32, 48, 80, 112, 133])
+@pytest.mark.parametrize("block_rows", [6, 1], ids=["prefill", "decode"])
+def test_spans_of_keys_begin_and_end_anywhere_in_a_panel(depth, block_rows):
+    """Each block of queries sees one run of keys. The depths end in each vector of a panel."""
+    kv_block, columns = 10, 27
+    runs = torch.combinations(torch.arange(0, columns + 1, 2))
+    runs = runs if block_rows > 1 else runs[torch.randperm(len(runs))[:7]]
+    indices = (runs[:, :1] + torch.arange(columns)).clamp(max=columns - 1).int()
+    counts = (runs[:, 1] - runs[:, 0]).int()
+    lengths = (len(runs) * block_rows, columns * kv_block)
+    lists = (torch.zeros_like(counts), indices, counts, indices)
+    mask = BlockMask.from_kv_blocks(*lists, (block_rows, kv_block), causal, lengths, False)
+    first, end = (kv_block * runs).repeat_interleave(block_rows, 0).split(1, dim=1)
+    keys = torch.arange(lengths[1])
+    qkv = make_qkv(*lengths, heads=1, depth=depth)
+    check(CPP.attention(), qkv, block_mask=mask, visible=(first <= keys) & (keys < end))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("heads", "length"), [(1, 1700), (7, 250), (40, 1)])
+def test_bands_cover_every_row_of_the_heads_that_share_keys(threads, heads, length):
+    torch.set_num_threads(threads)
+    qkv = make_qkv(length, 520, heads=heads, kv_heads=1, grad=False)
+    check(CPP.attention(), qkv, None, causal, enable_gqa=True)
+
+
 @every_route_and_ge
 @pytest.mark.parametrize("empty", ["batch", "heads", "length", "kv_length", "depth", "value_depth"])
 def test_empty_dimensions(mode, empty):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import CPP, causal, check, make_qkv, require_programs, run
+from harness import CPP, assert_close, causal, check, make_qkv, require_programs, run
+from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
@@ -78,6 +79,14 @@ def build_with(monkeypatch):
 def test_compilers_and_the_baseline(build_with, compiler, instruction_set, dtype):
     build_with(compiler, instruction_set)
     exercise(dtype)
+
+
+@pytest.mark.skipif(host_instruction_set() != "avx512", reason="needs a host wider than AVX2")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_avx2_widens_16_bit_inputs(build_with, dtype):
+    build_with("g++", "avx2")
+    for length in (2, 50):
+        check(CPP.attention(), make_qkv(length, 150, depth=24, dtype=dtype, grad=False))
 
 
 def test_without_openmp(monkeypatch):
@@ -182,6 +191,15 @@ def test_other_processors_under_qemu(
     emulated.install(monkeypatch)
     exercise(dtype)
     assert {spec.kind for spec in emulated.programs} == {"forward", "backward", "classify"}
+
+
+def test_neon_widens_float16(monkeypatch, tmp_path):
+    require_programs("aarch64-linux-gnu-g++", "qemu-aarch64")
+    cross = Toolchain(("aarch64-linux-gnu-g++", "-static"), "", "neon")
+    Emulated(tmp_path, cross, ["qemu-aarch64"]).install(monkeypatch)
+    # Without gradients the call would be a prepared one, whose memory does not reach the emulator.
+    qkv = make_qkv(20, 150, depth=24, dtype=torch.float16)
+    assert_close(CPP.attention()(*qkv), reference(*qkv)[0])
 
 
 def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):

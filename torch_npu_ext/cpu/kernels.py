@@ -22,7 +22,7 @@ from torch_npu_ext.meta.flex_attention import AttentionCall
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPE_NAMES
 
-_WIDEST_PANEL = 32
+_MOST_LANES = 16
 # Every task of the backward kernel adds into its own copy of each captured tensor's gradient.
 _MAX_BYTES_OF_EXTRA_COPIES = 64 << 20
 _MAX_SPLITS = 16
@@ -44,7 +44,7 @@ def backward(
 ) -> meta.Gradients:
     plan = _plan_backward(call, differentiated)
     depth = call.query.shape[3]
-    padded_depth = math.ceil(depth / _WIDEST_PANEL) * _WIDEST_PANEL
+    padded_depth = math.ceil(depth / _MOST_LANES) * _MOST_LANES
     query_copies = row_terms.new_zeros((plan.splits, *call.query.shape[:3], padded_depth))
     tensors = [call.captures.tensors[slot] for slot in differentiated]
     copies = 1 if plan.tasks_own_heads else plan.tasks

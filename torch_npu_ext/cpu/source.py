@@ -19,7 +19,7 @@ ENTRY_POINT = "npu_ext_kernel"
 
 _EXPORTED = 'extern "C" __attribute__((visibility("default")))'
 _LARGEST_INLINED = 200  # nodes
-_BEFORE_MODS = ("simd", "storage", "elementary", "call", "mod_operations", "bounds")
+_BEFORE_MODS = ("passes", "simd", "storage", "elementary", "call", "mod_operations", "bounds")
 _ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
 _AFTER_MODS = {
     "forward": (*_ATTENTION, "partition", "forward"),

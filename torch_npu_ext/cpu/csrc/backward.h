@@ -9,7 +9,7 @@ struct BackwardCall {
   Attention attention;
   View<const Stored::Raw, 4> grad_out;
   View<const Real, 4> row_terms;  // [batch, head, query, (shift, 1 / sum, delta)]
-  View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole panels]
+  View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole vectors]
   View<Stored::Raw, 4> grad_key, grad_value;
   i64 tasks;
   i64 tasks_own_heads;  // then tasks share one copy of each captured tensor's gradient
@@ -25,12 +25,12 @@ class BackwardWorker {
       : call_(call),
         in_(call.attention),
         map_(map),
-        depth_(round_up(in_.depth(), kPanel)),
-        width_(round_up(in_.value_depth(), kPanel)),
+        depth_(round_up(in_.depth(), kLanes)),
+        width_(round_up(in_.value_depth(), kLanes)),
         visibility_(call.runtime, call.captures, map),
         arena_(call.runtime, [&](Arena& arena) {
           arena.take(packed_key_columns_, kTileKeys * depth_);
-          arena.take(packed_key_rows_, kTileKeys * depth_);
+          arena.take(packed_key_rows_, kTileKeys * round_up(depth_, kPanel));
           arena.take(packed_value_columns_, kTileKeys * width_);
           arena.take(packed_queries_, kBandRows * depth_);
           arena.take(packed_grad_out_, kBandRows * width_);
@@ -109,7 +109,7 @@ class BackwardWorker {
       if (first == last) continue;
       const int top = first * kGroupRows, steps = lesser(last * kGroupRows, rows) - top;
       multiply_transposed(count, scores + top * kScoreStride + key, factors.from_step(top), steps,
-                          {totals + key * factors.step, factors.step, factors.step, ones_});
+                          {totals + key * factors.step, factors.step, 0, factors.step, ones_});
     }
   }
 
@@ -125,18 +125,17 @@ class BackwardWorker {
 
   void visit_group(int first_row, int count, Span span) {
     const MaskedKeys& tile = visibility_.keys;
-    const int column = span.first_column();
     Real *weights = weights_ + first_row * kScoreStride, *grads = grad_scores_ + first_row * kScoreStride;
     const Left queries{packed_queries_ + first_row * depth_, depth_};
     if (in_.is_decoding()) {
       const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
       dot_products(count, queries, keys, span, spare_, weights);
     } else {
-      multiply(count, queries, key_columns_.from_column(column), in_.depth(),
-               {weights + column, kScoreStride, span.columns(), nullptr});
+      multiply(count, queries, key_columns_, in_.depth(),
+               {weights, kScoreStride, span.first_column(), span.end_column(), nullptr});
     }
-    multiply(count, {packed_grad_out_ + first_row * width_, width_}, value_columns_.from_column(column),
-             in_.value_depth(), {grads + column, kScoreStride, span.columns(), nullptr});
+    multiply(count, {packed_grad_out_ + first_row * width_, width_}, value_columns_,
+             in_.value_depth(), {grads, kScoreStride, span.first_column(), span.end_column(), nullptr});
     const QueryRow& top = rows_[first_row];
     const i64 stride = call_.grad_query.stride[3];
     Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride;
@@ -150,7 +149,7 @@ class BackwardWorker {
       differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
     }
     multiply(count, {grads + span.first, kScoreStride}, key_rows_.from_step(span.first), span.keys(),
-             {grad_query, stride, depth_, ones_});
+             {grad_query, stride, 0, depth_, ones_});
   }
 
   // Turns a row's scores into weights, and the weights' gradients into the scores'.
@@ -161,7 +160,7 @@ class BackwardWorker {
     RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
     RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
     Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
-    for (i64 v = span.first_column() / kLanes, end = span.end_column() / kLanes; v < end; ++v) {
+    for (i64 v = span.first_vector(), end = span.end_vector(); v < end; ++v) {
       Bool reported_by_forward;
       const RealV score = weights[v];
       RealV weight = softmax_exp(mod.value(v, score, reported_by_forward) - shift) * inverse_sum;

@@ -3,31 +3,38 @@
 // They wait on memory, not on arithmetic. So they read K and V where they lie, kLanes rows at a
 // time, and make one pass over those for each query row while the next ones are fetched.
 
-// Each pass over a block fetches its share of the next one.
+// One pass's share of the next block. It is asked for a column at a time, between the multiply-adds:
+// a burst of requests would stall the core until most of them were served.
 class Lookahead {
  public:
-  explicit Lookahead(int passes) : share_((kLanes + passes - 1) / passes) {}
+  INLINE Lookahead(const Rows& rows, int block, int pass, int share)
+      : first_(rows.data + (block + kLanes + pass * share) * rows.stride), stride_(rows.stride), share_(share) {}
 
-  INLINE void fetch(const Rows& rows, int block, int pass) const {
-    const int next = block + kLanes;
-    rows.prefetch<kToL1>(next + pass * share_, next + lesser((pass + 1) * share_, kLanes));
+  static int share_of(int passes) { return (kLanes + passes - 1) / passes; }
+
+  INLINE void fetch(i64 d) const {
+    if (d * sizeof(Stored::Raw) % kCacheLineBytes) return;
+    for (int row = 0; row < share_; ++row) __builtin_prefetch(first_ + row * stride_ + d);
   }
 
  private:
+  const Stored::Raw* first_;
+  i64 stride_;
   int share_;
 };
 
-// scores = queries @ keys^T, for the whole panels around the span.
+// scores = queries @ keys^T, for the whole vectors around the span.
 static NOINLINE void dot_products(int count, Left queries, const Rows keys, Span span, Stored::Raw* spare,
                                   Real* scores) {
-  const Lookahead lookahead(count);
+  const int share = Lookahead::share_of(count);
   for (int first = span.first_column(); first < span.end_column(); first += kLanes) {
     const RowBlock block(keys, first, keys.count, spare);
     for (int r = 0; r < count; ++r) {
-      lookahead.fetch(keys, first, r);
+      const Lookahead lookahead(keys, first, r, share);
       RealV sums[kLanes];
       UNROLL for (int k = 0; k < kLanes; ++k) sums[k] = RealV{};
       for (i64 d = 0; d < keys.depth; d += kLanes) {
+        lookahead.fetch(d);
         const RealV query = load(queries.data + r * queries.row_stride + d);
         UNROLL for (int k = 0; k < kLanes; ++k) sums[k] += query * block.read(k, d);
       }
@@ -41,17 +48,18 @@ static NOINLINE void weigh_values(int count, const Real* weights, const Rows val
                                   Stored::Raw* spare, const Product c) {
   for (int r = 0; r < count; ++r) {
     Real* row = c.data + r * c.row_stride;
-    for (i64 d = 0; d < c.columns; d += kLanes) store(row + d, c.keep ? load(row + d) * c.keep[r] : RealV{});
+    for (i64 d = 0; d < c.end_column; d += kLanes) store(row + d, c.keep ? load(row + d) * c.keep[r] : RealV{});
   }
-  const Lookahead lookahead(count);
-  for (int first = span.first & -kLanes; first < span.end; first += kLanes) {
+  const int share = Lookahead::share_of(count);
+  for (int first = span.first_column(); first < span.end; first += kLanes) {
     const RowBlock block(values, first, span.end, spare);
     for (int r = 0; r < count; ++r) {
-      lookahead.fetch(values, first, r);
+      const Lookahead lookahead(values, first, r, share);
       Real* row = c.data + r * c.row_stride;
       RealV factors[kLanes];
       UNROLL for (int k = 0; k < kLanes; ++k) factors[k] = splat<RealV>(weights[r * kScoreStride + first + k]);
       for (i64 d = 0; d < values.depth; d += kLanes) {
+        lookahead.fetch(d);
         RealV sums[2] = {load(row + d), factors[0] * block.read(0, d)};
         UNROLL for (int k = 1; k < kLanes; ++k) sums[(k + 1) % 2] += factors[k] * block.read(k, d);
         store(row + d, sums[0] + sums[1]);

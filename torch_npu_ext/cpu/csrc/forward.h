@@ -37,15 +37,15 @@ class ForwardWorker {
       : call_(call),
         in_(call.attention),
         map_(map),
-        depth_(round_up(in_.depth(), kPanel)),
-        width_(round_up(in_.value_depth(), kPanel)),
+        depth_(round_up(in_.depth(), kLanes)),
+        width_(round_up(in_.value_depth(), kLanes)),
         visibility_(call.runtime, call.captures, map),
         arena_(call.runtime, [&](Arena& arena) {
           own.allocate(arena, most_rows, width_);
           arena.take(rows_, most_rows);
           arena.take(packed_queries_, most_rows * depth_);
           arena.take(packed_keys_, kTileKeys * depth_);
-          arena.take(packed_values_, kTileKeys * width_);
+          arena.take(packed_values_, kTileKeys * round_up(width_, kPanel));
           arena.take(spare_, kLanes * greater(depth_, width_));
         }) {}
 
@@ -100,14 +100,13 @@ class ForwardWorker {
       const bool is_first = !started_[r / kGroupRows];
       if (is_first) start_group(r, count);
       const Softmax group = softmax_.from_row(r, width_);
-      const Product weighted{group.weighted, width_, width_, is_first ? nullptr : keep_};
+      const Product weighted{group.weighted, width_, 0, width_, is_first ? nullptr : keep_};
       const Real* queries = packed_queries_ + r * depth_;
-      const int column = span.first_column();
       if (decoding) {
         dot_products(count, {queries, depth_}, keys, span, spare_, scores_);
       } else {
-        multiply(count, {queries, depth_}, key_columns.from_column(column), in_.depth(),
-                 {scores_ + column, kScoreStride, span.columns(), nullptr});
+        multiply(count, {queries, depth_}, key_columns, in_.depth(),
+                 {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr});
         keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       }
       modify_scores(rows_ + r, count, span, group.max);
@@ -180,7 +179,7 @@ class ForwardWorker {
       Real* scores = scores_ + r * kScoreStride;
       const RealV shift = splat<RealV>(shifts_[r]);
       RealV sum{};
-      for (i64 key = span.first & -kLanes; key < span.end; key += kLanes) {
+      for (i64 key = span.first_column(); key < span.end; key += kLanes) {
         const RealV weights = softmax_exp(load(scores + key) - shift);
         store(scores + key, weights);
         sum += weights;
@@ -240,7 +239,7 @@ NOINLINE void write_results(const ForwardCall& call, const Band& band, const Sof
 ENTRY_POINT(const ForwardCall& call) {
   const Attention& in = call.attention;
   Partition parts(in, call.runtime.threads);
-  const i64 width = round_up(in.value_depth(), kPanel);
+  const i64 width = round_up(in.value_depth(), kLanes);
   const bool split = parts.splits > 1;
   const BlockMap map(call.runtime, in);
   Softmax shares;

@@ -22,8 +22,8 @@ struct Rows {
 
   // Starts to fetch the rows from `first` up to `end`, which may lie past `count`. Ask for a few
   // at a time: once the requests outnumber the core's slots for them, it stalls.
-  template <CacheLevel Level = kToL2> NOINLINE void prefetch(i64 first, i64 end) const {
-    for (i64 row = first; row < end; ++row) ::prefetch<Level>(data + row * stride, depth);
+  NOINLINE void prefetch(i64 first, i64 end) const {
+    for (i64 row = first; row < end; ++row) ::prefetch<kToL2>(data + row * stride, depth);
     asm volatile("");  // or gcc finds that the function has no effect, and drops its calls
   }
 };
@@ -57,20 +57,22 @@ class RowBlock {
   i64 stride_;
 };
 
-// Writes rows times `factor`, padded with zeros to whole panels, in the layout that it returns.
+// Writes rows times `factor`, padded with zeros to whole vectors, in the layout that it returns.
 static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64 panel_stride) {
-  const i64 whole = rows.depth_stride == 1 ? rows.depth & -kPanel : 0;
+  const i64 whole_panels = rows.depth_stride == 1 ? rows.depth & -kPanel : 0;
+  const i64 whole_vectors = rows.depth_stride == 1 ? rows.depth & -kLanes : 0;
   for (i64 row = 0; row < rows.count; ++row) {
     const Stored::Raw* from = rows.data + row * rows.stride;
     Real* panel = to + row * step;
-    for (i64 d = 0; d < whole; d += kPanel, panel += panel_stride) {
+    for (i64 d = 0; d < whole_panels; d += kPanel, panel += panel_stride) {
       UNROLL for (int v = 0; v < kPanel; v += kLanes) store(panel + v, Stored::decode(load(from + d + v)) * factor);
     }
-    for (i64 d = whole; d < rows.depth; d += kPanel, panel += panel_stride) {
-      _Pragma("GCC unroll 1") for (int v = 0; v < kPanel; v += kLanes) {
-        const i64 at = d + v;
-        store(panel + v, read_strided<Stored>(from + at * rows.depth_stride, rows.depth_stride, rows.depth - at) * factor);
-      }
+    for (i64 d = whole_panels; d < whole_vectors; d += kLanes) {
+      store(panel + (d - whole_panels), Stored::decode(load(from + d)) * factor);
+    }
+    for (u64 d = whole_vectors; d < rows.depth; d += kLanes) {
+      const RealV rest = read_strided<Stored>(from + d * rows.depth_stride, rows.depth_stride, rows.depth - d);
+      store(to + row * step + d / kPanel * panel_stride + d % kPanel, rest * factor);
     }
   }
   return {to, step, panel_stride};
@@ -78,18 +80,18 @@ static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64
 
 // One row after another. Serves as a left operand too.
 INLINE Right pack_rows(const Rows& rows, Real factor, Real* to) {
-  return pack(rows, factor, to, round_up(rows.depth, kPanel), kPanel);
+  return pack(rows, factor, to, round_up(rows.depth, kLanes), kPanel);
 }
 
-// One panel after another, which a product then reads as a single stream.
+// One panel after another, which a product then reads as a single stream. `to` holds whole panels.
 INLINE Right pack_panels(const Rows& rows, Real factor, Real* to) {
-  return pack(rows, factor, to, kPanel, kTileKeys * kPanel);
+  return pack(rows, factor, to, lesser<i64>(round_up(rows.depth, kLanes), kPanel), kTileKeys * kPanel);
 }
 
-// Rows become columns, padded with zeros to whole panels.
+// Rows become columns, padded with zeros to whole vectors.
 static NOINLINE Right pack_transposed(const Rows rows, Stored::Raw* spare, Real* to) {
   const i64 panel_stride = round_up(rows.depth, kLanes) * kPanel;
-  for (u64 first = 0; first < round_up(rows.count, kPanel); first += kLanes) {
+  for (u64 first = 0; first < rows.count; first += kLanes) {
     const RowBlock block(rows, first, rows.count, spare);
     Real* column = to + first / kPanel * panel_stride + first % kPanel;
     for (i64 d = 0; d < rows.depth; d += kLanes, column += kLanes * kPanel) {

@@ -69,6 +69,9 @@ template <class V> INLINE V select(Bool condition, V a, V b) {
 // Gives `b` where either is NaN, as one instruction on x86. gcc finds that instruction by itself
 // only if neither operand is a constant.
 template <class V> INLINE V vector_max(V a, V b) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  if constexpr (kSame<V, F32> && sizeof(V) == 64) return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);
+#endif
 #if defined(__AVX__)
   if constexpr (kSame<V, F32> && sizeof(V) == 32) return __builtin_ia32_maxps256(a, b);
 #endif
@@ -118,7 +121,10 @@ template <int Distance = kLanes / 2, class V> INLINE Element<V> max_of_lanes(V v
 }
 
 template <int Distance = kLanes / 2> INLINE bool any(Bool v) {
-#if defined(__AVX__) && VECTOR_BYTES == 32
+#if defined(__AVX512DQ__) && VECTOR_BYTES == 64
+  typedef int Signs __attribute__((vector_size(64)));
+  return __builtin_ia32_cvtd2mask512((Signs)v) != 0;
+#elif defined(__AVX__) && VECTOR_BYTES == 32
   typedef float Signs __attribute__((vector_size(32)));
   return __builtin_ia32_movmskps256((Signs)v) != 0;
 #else

@@ -6,8 +6,13 @@ template <class T> struct Plain {
   static INLINE Vec<T> encode(Vec<T> value) { return value; }
 };
 
-// gcc would convert each half of an AVX2 vector apart.
+// gcc would convert each half of the vector apart.
 template <class Narrow> INLINE Vec<u32> widen(Narrow raw) {
+#if defined(__AVX512F__) && !defined(__clang__)
+  typedef short ManyShorts __attribute__((vector_size(32)));
+  typedef int Ints __attribute__((vector_size(64)));
+  if constexpr (sizeof(raw) == 32) return (Vec<u32>)__builtin_ia32_pmovzxwd512_mask((ManyShorts)raw, Ints{}, -1);
+#endif
 #if defined(__AVX2__) && !defined(__clang__)
   typedef short Shorts __attribute__((vector_size(16)));
   if constexpr (sizeof(raw) == 16) return (Vec<u32>)__builtin_ia32_pmovzxwd256((Shorts)raw);

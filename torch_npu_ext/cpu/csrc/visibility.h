@@ -90,16 +90,15 @@ class BlockMap {
   Arena arena_;
 };
 
-// The keys of a tile from `first` up to `end`. Scores are computed for the whole panels around them.
+// The keys of a tile from `first` up to `end`. Scores are computed for the whole vectors around them.
 struct Span {
   int first, end;
   bool empty() const { return first >= end; }
   int keys() const { return end - first; }
   int first_vector() const { return u32(first) / kLanes; }
   int end_vector() const { return u32(end + kLanes - 1) / kLanes; }
-  int first_column() const { return first & -kPanel; }
-  int end_column() const { return (end + kPanel - 1) & -kPanel; }
-  int columns() const { return end_column() - first_column(); }
+  int first_column() const { return first & -kLanes; }
+  int end_column() const { return (end + kLanes - 1) & -kLanes; }
 };
 
 class Visibility {
