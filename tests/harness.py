@@ -1,5 +1,6 @@
 """Inputs, execution modes and comparisons that the tests share."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -214,4 +215,5 @@ def run(*command, cwd=None, status=0, **variables):
 
 def run_python(code, *arguments, **options):
     """Runs code in a fresh interpreter."""
-    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **options)
+    code = f"import gc; gc.set_threshold{gc.get_threshold()}\n{textwrap.dedent(code)}"
+    return run(sys.executable, "-c", code, *arguments, **options)

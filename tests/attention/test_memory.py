@@ -31,9 +31,9 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 @pytest.mark.parametrize(
     ("route", "backend", "mod", "length"),
     [
-        ("cpp", "", "graph", 1024),
+        ("cpp", "", "graph", 512),
         ("portable", "", "graph", 512),
-        ("cpp", "aot_eager", "graph", 1024),
+        ("cpp", "aot_eager", "graph", 512),
         ("auto", "", "python", 512),
         ("auto", "aot_eager", "python", 256),
     ],
@@ -41,7 +41,7 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 def test_training_at_ten_times_the_length(route, backend, mod, length):
     code = """
 route, backend, mod, length = sys.argv[1:]
-depth = 128 if route == "cpp" else 32  # large enough for the short peak to be measured well
+depth = 256 if route == "cpp" else 32  # large enough for the short peak to be measured well
 for length, samples in ((int(length), 5), (10 * int(length), 1)):
     qkv = make_qkv(length, heads=4, depth=depth)
     table = torch.randn(2 * length, requires_grad=True)

@@ -4,7 +4,6 @@ import os
 import shutil
 import stat
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import check, make_qkv, run_python
@@ -65,19 +64,22 @@ def test_the_key_covers_source_flags_compiler_and_cpu(monkeypatch):
     assert len({*keys, cache_key(SOURCE, toolchain)}) == 6
 
 
-def test_eight_processes_that_start_at_once_build_once(folder, builds, tmp_path):
-    barrier = tmp_path / "ready"
-    barrier.mkdir()
+def test_eight_processes_that_start_at_once_build_once(folder, builds):
+    # Forked before anything is looked up or loaded, so that the imports are paid for once.
     code = f"""
-import os, sys, time, torch_npu_ext
-os.mkdir(f"{{sys.argv[1]}}/{{os.getpid()}}")
-deadline = time.time() + 300
-while len(os.listdir(sys.argv[1])) < 8 and time.time() < deadline:
-    time.sleep(0.01)
-{LOAD}"""
-    with ThreadPoolExecutor(8) as pool:
-        outputs = list(pool.map(lambda _: run_python(code, barrier).stdout, range(8)))
-    assert outputs == ["42\n"] * 8
+import multiprocessing, os, torch_npu_ext
+forking = multiprocessing.get_context("fork")
+barrier = forking.Barrier(8)
+
+def load():
+    barrier.wait(300)
+    exec({LOAD!r}, {{"print": lambda answer: os.write(1, b"%d\\n" % answer)}})
+
+processes = [forking.Process(target=load) for _ in range(8)]
+[process.start() for process in processes]
+assert [process.join() or process.exitcode for process in processes] == [0] * 8
+"""
+    assert run_python(code).stdout == "42\n" * 8
     assert builds() == 1
 
 
