@@ -23,6 +23,8 @@ class Layer(torch.nn.Module):
             afd.create_schedule_context_holder(mode, *sizes, w.window, 0, w.window)
             for mode, w in zip((1, 0), everyones, strict=True)
         ]
+        for windows in everyones:  # a send with no patience needs the news of the holders
+            windows._group.await_holders("Layer")
         self.contexts = [holder.get_schedule_context_tensor() for holder in self.holders]
         table = [[[1, 1, expert] for expert in range(EXPERTS + 1)]]
         self.table = torch.nn.Buffer(torch.tensor(table, dtype=torch.int32))

@@ -34,6 +34,7 @@ class Cluster:
         for windows in self.windows:
             windows.window.random_(generator=torch.Generator().manual_seed(0))
         self.holders = {rank: self.create_holder(rank) for rank in holders}
+        eventually(lambda: all(w._group.peers[r].holder for w in self.windows for r in holders))
         self.remember()
 
     def create_holder(self, rank):

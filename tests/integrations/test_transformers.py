@@ -1,5 +1,6 @@
 """Whole models with attn_implementation="npu_ext", against transformers' own attention."""
 
+import copy
 import sys
 
 import pytest
@@ -64,8 +65,8 @@ def loss_and_gradients(model, batch, forward=None):
     return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
 
-def assert_same_training_step(model, batch, theirs, forward=None):
-    expected = loss_and_gradients(using(model, theirs), batch)
+def assert_same_training_step(model, batch, theirs, forward=None, oracle=None):
+    expected = loss_and_gradients(using(oracle or model, theirs), batch)
     actual = loss_and_gradients(using(model, "npu_ext"), batch, forward)
     for mine, right in zip(actual, expected, strict=True):
         assert_close(mine, right)
@@ -115,7 +116,11 @@ def padded_batch():
 @pytest.mark.parametrize("kind", DECODERS)
 def test_tiny_decoders_match_eager(kind):
     model, batch = tiny(kind), padded_batch()
-    assert_same_training_step(model, batch, "eager")
+    if kind == "gemma4_text":
+        # Eager's float32 gradients can be off by twice the tolerance, and its float64 ones are NaN.
+        assert_same_training_step(model, batch, "sdpa", oracle=copy.deepcopy(model).double())
+    else:
+        assert_same_training_step(model, batch, "eager")
     expected = generate(using(model, "eager"), batch)
     for cache in ("dynamic", "static"):
         assert generate(using(model, "npu_ext"), batch, cache_implementation=cache) == expected

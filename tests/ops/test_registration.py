@@ -70,10 +70,26 @@ def test_schemas_are_as_released():
     grouping = "int sync_group_size=1, int execute_mode=0"
     timeout = "float? timeout_s=None"
     assert [str(getattr(ops, name).default._schema) for name in sorted(ops) if name != "name"] == [
+        "npu_ext::attention_to_ffn(Tensor x, Tensor session_id, Tensor micro_batch_id, "
+        "Tensor layer_id, Tensor expert_ids, Tensor expert_rank_table, str group, int world_size, "
+        "int[] ffn_token_info_table_shape, int[] ffn_token_data_shape, "
+        "int[] attn_token_info_table_shape, int moe_expert_num, *, Tensor? scales=None, "
+        "Tensor? active_mask=None, int quant_mode=0, int sync_flag=0, int ffn_start_rank_id=0, "
+        f"{timeout}) -> ()",
+        "npu_ext::attention_worker_combine(Tensor schedule_context, Tensor expert_scales, "
+        "Tensor layer_id, int hidden_size, *, int token_dtype=0, int need_schedule=0, "
+        f"{timeout}) -> (Tensor, Tensor)",
         f"npu_ext::attention_worker_scheduler(Tensor input, *, {timeout}) -> Tensor",
         f"npu_ext::attention_worker_scheduler_(Tensor(a!) input, *, {timeout}) -> Tensor(a!)",
         "npu_ext::block_states(Tensor like, str mods, Tensor[] tensors, SymInt[] ints, "
         'float[] floats, SymInt[] sizes, str hints="") -> Tensor',
+        "npu_ext::ffn_to_attention(Tensor x, Tensor session_ids, Tensor micro_batch_ids, "
+        "Tensor token_ids, Tensor expert_offsets, Tensor actual_token_num, str group, "
+        "int world_size, int[] token_info_table_shape, int[] token_data_shape, *, "
+        f"Tensor? attn_rank_table=None, {timeout}) -> ()",
+        "npu_ext::ffn_worker_batching(Tensor schedule_context, int expert_num, "
+        "int[] max_out_shape, *, int token_dtype=0, int need_schedule=0, int layer_num=0, "
+        f"{timeout}) -> ({', '.join(['Tensor'] * 8)})",
         f"npu_ext::ffn_worker_scheduler(Tensor input, *, {grouping}, {timeout}) -> Tensor",
         f"npu_ext::ffn_worker_scheduler_(Tensor(a!) input, *, {grouping}, {timeout}) -> Tensor(a!)",
         f"npu_ext::flex_attention({shared}) -> (Tensor, Tensor, Tensor, Tensor)",
