@@ -1,9 +1,14 @@
-"""Peak memory grows with the length, not with its square. Each case runs in a new process."""
+"""Peak memory grows with the length, not with its square. Each peak is taken in a new process."""
 
+import re
 import sys
+from pathlib import Path
 
 import pytest
-from harness import run_python
+import torch
+from harness import make_qkv, run_python
+
+import torch_npu_ext as ext
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -81,3 +86,16 @@ for mask_mod in (causal, lambda b, h, i, j: ids[i] == ids[j]):
     causal, documents = map(float, run_python(PREAMBLE + code, **MALLOC).stdout.split())
     assert 0 < causal < 200
     assert 0 < documents < 200
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs them")
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_large_result_asks_for_huge_pages(grad):
+    query, key, value = make_qkv(2**15, 1, heads=1, value_depth=256, grad=grad)
+    out = ext.flex_attention(query, key, value)
+    assert torch.equal(out, value.expand_as(out))
+    middle = out.data_ptr() + out.nbytes // 2
+    pattern = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$"
+    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)
+    (flags,) = [flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()

@@ -15,6 +15,7 @@ from torch_npu_ext.cpu.launch import (
     integers_fit_32_bits,
     launch,
 )
+from torch_npu_ext.cpu.pages import in_huge_pages
 from torch_npu_ext.cpu.source import KernelSpec
 from torch_npu_ext.meta import flex_attention as meta
 from torch_npu_ext.meta.block_lists import MAX_LENGTH, BlockGrid, check_list_values
@@ -31,6 +32,7 @@ _NO_LISTS: tuple[Argument, ...] = (Absent(3), Absent(4)) * 2
 
 def forward(call: AttentionCall) -> meta.Results:
     results = meta.empty_results(call.query, call.value)
+    in_huge_pages(results.out)
     _launch("forward", call, results)
     return results
 

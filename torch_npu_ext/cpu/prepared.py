@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_npu_ext.cpu.kernels import spec_and_inputs
 from torch_npu_ext.cpu.launch import PackedArguments
+from torch_npu_ext.cpu.pages import in_huge_pages
 from torch_npu_ext.meta import flex_attention as meta
 from torch_npu_ext.mods.graph import Captures
 
@@ -26,7 +27,7 @@ class PreparedForward:
     def run(self, inputs: Sequence[Tensor], captures: Captures, only_out: bool) -> list[Tensor]:
         """`inputs` are query, key, value and the block lists. Returns the op's results, or out."""
         query = inputs[0]
-        results = [query.new_empty_strided(*self._out_layout)]
+        results = [in_huge_pages(query.new_empty_strided(*self._out_layout))]
         if not only_out:
             results += [query.new_empty(*self._row_shape, dtype=self._row_dtype) for _ in range(3)]
         addresses = [*map(Tensor.data_ptr, (*inputs, *results))]
