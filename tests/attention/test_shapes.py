@@ -200,3 +200,11 @@ def test_torchs_own_kernel_options_are_accepted():
     options = {"BLOCK_M": 64, "bwd_BLOCK_M1": 32, "num_warps": 4, "fwd_num_stages": 2}
     qkv = make_qkv(grad=False)
     assert_close(ext.flex_attention(*qkv, kernel_options=options), reference(*qkv)[0])
+
+
+@pytest.mark.parametrize("queries", [1, 8, 9])  # decoding, and the first that is not
+def test_many_small_weights_are_not_lost_behind_a_sink(queries):
+    torch.set_num_threads(1)  # more would split the keys, and shorten the sums
+    query, key, value = make_qkv(queries, 32768, heads=1, grad=False)
+    query[..., 0], key[..., 0], key[:, :, 0, 0] = 1, 0, 68
+    check(CPP.attention(), [query, key, value + 3])

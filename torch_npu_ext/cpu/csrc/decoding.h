@@ -43,19 +43,17 @@ static NOINLINE void dot_products(int count, Left queries, const Rows keys, Span
   }
 }
 
-// c = keep * c + weights @ values, for the whole vectors around the span.
+// c = keep * c + weights @ values, for the whole vectors around the span. The tile is summed apart,
+// in `totals`: added to c one by one, small weights would be rounded away behind a large one.
 static NOINLINE void weigh_values(int count, const Real* weights, const Rows values, Span span,
-                                  Stored::Raw* spare, const Product c) {
-  for (int r = 0; r < count; ++r) {
-    Real* row = c.data + r * c.row_stride;
-    for (i64 d = 0; d < c.end_column; d += kLanes) store(row + d, c.keep ? load(row + d) * c.keep[r] : RealV{});
-  }
+                                  Stored::Raw* spare, Real* totals, const Product c) {
+  clear(totals, count * c.row_stride);
   const int share = Lookahead::share_of(count);
   for (int first = span.first_column(); first < span.end; first += kLanes) {
     const RowBlock block(values, first, span.end, spare);
     for (int r = 0; r < count; ++r) {
       const Lookahead lookahead(values, first, r, share);
-      Real* row = c.data + r * c.row_stride;
+      Real* row = totals + r * c.row_stride;
       RealV factors[kLanes];
       UNROLL for (int k = 0; k < kLanes; ++k) factors[k] = splat<RealV>(weights[r * kScoreStride + first + k]);
       for (i64 d = 0; d < values.depth; d += kLanes) {
@@ -64,6 +62,11 @@ static NOINLINE void weigh_values(int count, const Real* weights, const Rows val
         UNROLL for (int k = 1; k < kLanes; ++k) sums[(k + 1) % 2] += factors[k] * block.read(k, d);
         store(row + d, sums[0] + sums[1]);
       }
+    }
+  }
+  for (int r = 0; r < count; ++r) {
+    for (i64 at = r * c.row_stride; at < (r + 1) * c.row_stride; at += kLanes) {
+      store(c.data + at, c.keep ? load(c.data + at) * c.keep[r] + load(totals + at) : load(totals + at));
     }
   }
 }

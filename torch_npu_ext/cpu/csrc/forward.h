@@ -112,7 +112,7 @@ class ForwardWorker {
       modify_scores(rows_ + r, count, span, group.max);
       exponentiate(count, span, group.sum);
       if (decoding) {
-        weigh_values(count, scores_, values, span, spare_, weighted);
+        weigh_values(count, scores_, values, span, spare_, packed_values_, weighted);
       } else {
         values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
         multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(), weighted);
