@@ -21,8 +21,7 @@ class PreparedForward:
         self._packed = PackedArguments(spec, [*inputs, *results], call.captures)
         self._out_layout = (tuple(results.out.shape), results.out.stride())
         self._row_shape, self._row_dtype = tuple(results.lse.shape), results.lse.dtype
-        self._row_bytes = results.lse.nbytes
-        self._three_rows = ctypes.c_int64 * ((3 * self._row_bytes + 7) // 8)
+        self._row_sums = ctypes.c_int64 * ((results.row_sum.nbytes + 7) // 8)
 
     def run(self, inputs: Sequence[Tensor], captures: Captures, only_out: bool) -> list[Tensor]:
         """`inputs` are query, key, value and the block lists. Returns the op's results, or out."""
@@ -32,9 +31,8 @@ class PreparedForward:
             results += [query.new_empty(*self._row_shape, dtype=self._row_dtype) for _ in range(3)]
         addresses = [*map(Tensor.data_ptr, (*inputs, *results))]
         if only_out:
-            unwanted = self._three_rows()  # far cheaper to make than three tensors
-            first = ctypes.addressof(unwanted)
-            addresses += (first, first + self._row_bytes, first + 2 * self._row_bytes)
+            unwanted = self._row_sums()  # far cheaper to make than a tensor
+            addresses += (0, 0, ctypes.addressof(unwanted))
         addresses += map(Tensor.data_ptr, captures.tensors)
         self._packed.run(addresses, captures)
         return results

@@ -7,7 +7,8 @@ struct ForwardCall {
   Runtime runtime;
   Attention attention;
   View<Stored::Raw, 4> out;
-  View<Real, 3> lse, row_max, row_sum;  // null to count the pairs and compute nothing
+  View<Real, 3> lse, row_max;  // null if they are not wanted
+  View<Real, 3> row_sum;       // null to count the pairs and compute nothing
   Captures captures;
 };
 
@@ -89,7 +90,7 @@ class ForwardWorker {
       const Span span = visibility_.narrow(rows_ + r, count);
       if (span.empty()) continue;
       pairs += count * (lesser(span.end_column(), tile.count) - span.first_column());
-      if (!call_.lse.data) continue;
+      if (!call_.row_sum.data) continue;
 
       if (!prepared) {
         prepared = true;
@@ -220,7 +221,7 @@ NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 
 }
 
 NOINLINE void write_results(const ForwardCall& call, const Band& band, const Softmax& softmax, i64 width) {
-  if (!call.lse.data) return;
+  if (!call.row_sum.data) return;
   const i64 b = band.batch, queries = call.attention.queries();
   i64 h = band.kv_head * call.attention.group() + band.first_row / queries, q = band.first_row % queries;
   for (int r = 0; r < band.rows; ++r, ++q) {
@@ -229,10 +230,11 @@ NOINLINE void write_results(const ForwardCall& call, const Band& band, const Sof
     Real* weighted = softmax.weighted + r * width;
     if (sum == 0) clear(weighted, width);  // even if the values that it does not see are NaN
     write_row<Stored>(call.out.at(b, h, q), weighted, call.out.size[3], sum == 0 ? 0 : 1 / sum);
+    *call.row_sum.at(b, h, q) = sum;
+    if (!call.lse.data) continue;
     *call.lse.at(b, h, q) = softmax.max[r] + libm_log(sum, sum);
     // The running max passes over NaN scores. The sum does not.
     *call.row_max.at(b, h, q) = sum != sum && softmax.max[r] != kInfinity ? sum : softmax.max[r];
-    *call.row_sum.at(b, h, q) = sum;
   }
 }
 
