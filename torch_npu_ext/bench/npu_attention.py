@@ -88,7 +88,9 @@ class _Contender:
 
 def measure_ours(problem: Problem, mode: str, mask: str, rounds: int) -> NpuMeasurement:
     contender = _Contender(problem, OURS, mode, mask)
-    contender.run()  # compiles, and makes what later calls reuse
+    # This compiles, and makes what later calls reuse. Its results are kept, or autograd's thread
+    # could be the last to let go of them, and do so in the middle of the measured call.
+    _first_results = contender.run()
     return _measure(contender, rounds)
 
 
