@@ -9,6 +9,7 @@ import stat
 import struct
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ from harness import run_python
 
 from torch_npu_ext import afd
 from torch_npu_ext.cpu.afd_library import library
-from torch_npu_ext.transport import group, meeting, segments
+from torch_npu_ext.transport import group, link, meeting, segments
 
 
 def holder_on(window):
@@ -203,6 +204,22 @@ def test_closing_does_not_wait_for_ever_for_a_frozen_peer(monkeypatch):
 
     with Processes(2, rank_main) as ranks:
         assert ranks.result(0) == []
+
+
+def test_closing_does_not_wait_for_a_send_that_is_stuck_on_a_broken_connection():
+    released, lost = threading.Event(), threading.Event()
+
+    def refuse(*arguments):
+        raise RuntimeError("Connection closed by peer")
+
+    stuck = types.SimpleNamespace(wait=lambda timeout: released.wait())
+    gloo = types.SimpleNamespace(send=lambda *arguments: stuck, recv=refuse)
+    broken = link.Link(gloo, 1, print, lost.set)
+    broken.start()
+    assert lost.wait(GIVE_UP_S)
+    started(link.finish, gloo, [broken], 10 * GIVE_UP_S).result(GIVE_UP_S)
+    assert [thread.is_alive() for thread in broken.threads] == [True, False]
+    released.set()
 
 
 def test_a_forked_child_can_free_what_a_failed_set_up_left_behind():

@@ -450,6 +450,6 @@ def test_batching_refuses_what_would_corrupt_memory_on_the_device(ffn, expert, c
 
 @pytest.mark.simulator
 def test_an_address_outside_the_device_raises(attention):
-    attention.damage(260, 0)  # The upper half of the token info's address.
+    attention.damage(260, 1 << 20)  # The upper half of the token info's address.
     with pytest.raises(RuntimeError, match="has no memory"):
         finished(lambda: ops.attention_worker_scheduler_(attention.context))

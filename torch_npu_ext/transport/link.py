@@ -10,7 +10,7 @@ import enum
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 
 _NEVER = datetime.timedelta(days=36500)
 _NUMBERS = 6
+_WAKING_S = 0.5  # for the threads of a closed connection to leave Gloo
 _MESSAGES, _UNUSED = 0, 1  # tags
 
 
@@ -50,7 +51,7 @@ class Link:
     ) -> None:
         self.rank = rank
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._is_ended = False
+        self._is_ended = self.is_broken = False
         self.threads = [
             threading.Thread(target=work, args=arguments, name=f"afd-{name}-{rank}", daemon=True)
             for name, work, arguments in (
@@ -99,6 +100,7 @@ class Link:
         finally:
             self.send(Message(Kind.FAREWELL))
             if not is_over:
+                self.is_broken = True
                 lose()
 
     def _receive(self, gloo: Any, head: Tensor) -> Message | None:
@@ -113,18 +115,25 @@ class Link:
         return Message(Kind(kind), numbers, payload)
 
 
-def finish(gloo: Any, links: Iterable[Link], patience_s: float) -> None:
+def finish(gloo: Any, links: Sequence[Link], patience_s: float) -> None:
     """Waits for links whose last message is queued, and cuts them off if a peer does not answer.
 
-    No thread may stay in Gloo: one that woke while the interpreter exits would abort the process.
+    A thread that woke in Gloo while the interpreter exits would abort the process. But one on a
+    broken connection may never wake, so the wait for those is short.
     """
-    threads = [(link.rank, thread) for link in links for thread in link.threads]
     deadline = time.monotonic() + patience_s
-    for rank, thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
-        if thread.is_alive():
+    for link in links:
+        if not link.is_broken and not _joined(link, deadline):
             # Gloo closes its connections when a wait times out, and on no other request.
             with contextlib.suppress(RuntimeError):
-                work = gloo.recv([torch.zeros(1, device="cpu")], rank, _UNUSED)
+                work = gloo.recv([torch.zeros(1, device="cpu")], link.rank, _UNUSED)
                 work.wait(datetime.timedelta(milliseconds=1))
-            thread.join(patience_s)
+    deadline = time.monotonic() + _WAKING_S
+    for link in links:
+        _joined(link, deadline)
+
+
+def _joined(link: Link, deadline: float) -> bool:
+    for thread in link.threads:
+        thread.join(max(0.0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in link.threads)
