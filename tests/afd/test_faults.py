@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import itertools
 import os
 import random
@@ -241,12 +242,15 @@ def test_memory_does_not_grow_with_the_steps(transport):
     steps = 1200 if transport == "shm" else 400
 
     def rank_main(rank):
+        gc.freeze()  # so that collecting is quick
         allocator, marks = ctypes.CDLL(None), []
         allocator.mallinfo2.restype = MallocInfo
         batch, step = oracle.random_batch(config, 5, torch.Generator()), itertools.count()
 
         def mark_twice():
             if next(step) in (100, 100 + steps):
+                gc.collect()
+                sys._clear_type_cache()  # it keeps up to 4096 names that C++ has looked up
                 marks.append((allocator.mallinfo2().in_use, sys.getallocatedblocks()))
 
         if rank:
