@@ -3,11 +3,10 @@ PIP_OPTIONS ?= --quiet
 BIN := .venv/bin
 # With torch_npu installed but no CANN a plain `import torch` fails, so it has its own environment.
 NPU_BIN := .venv-npu/bin
-PYTEST := pytest -q --maxprocesses 4
-NPU_WORKERS ?= auto
+PYTEST := pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_OPTIONS)
 SYSTEM := $(shell uname -s)
 
-.PHONY: demo test test-cpu test-npu lint bench
+.PHONY: demo test test-cpu test-npu test-slow test-slow-cpu test-slow-npu lint bench
 
 DEMO = npu-ext demo $(if $(MODEL),--model "$$MODEL")
 
@@ -20,18 +19,22 @@ else
 	@echo "$(OFF_LINUX)"
 endif
 
+# tests/tiers.py decides which tests are slow.
 test: test-cpu test-npu
+test-slow: test-slow-cpu test-slow-npu
+test-cpu test-npu: TIER := not slow
+test-slow-cpu test-slow-npu: TIER := slow
 
-test-cpu: .venv/dev.stamp
-	$(BIN)/$(PYTEST) -n auto --dist worksteal
+test-cpu test-slow-cpu: .venv/dev.stamp
+	$(BIN)/$(PYTEST) -m "$(TIER)"
 
 OFF_LINUX := Leaving out the simulated Ascend: torch_npu is only published for Linux.
 
 ifeq ($(SYSTEM),Linux)
-test-npu: .venv-npu/test.stamp
-	$(NPU_BIN)/$(PYTEST) -n $(NPU_WORKERS) -m npu
+test-npu test-slow-npu: .venv-npu/test.stamp
+	$(NPU_BIN)/$(PYTEST) -m "npu and $(TIER)"
 else
-test-npu:
+test-npu test-slow-npu:
 	@echo "$(OFF_LINUX)"
 endif
 

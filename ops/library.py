@@ -1,14 +1,14 @@
-"""What registering an op takes beyond torch.library's own helpers."""
+"""The one way to define an op, and the autocast and vmap rules that ops can share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor
 
-from torch_npu_ext import _torch_private
+from torch_npu_ext.compat.dispatcher import tree_flatten, tree_unflatten, without_dispatch_key
+from torch_npu_ext.compat.tracing import never_compiled
 
 # torch.library.custom_op would import Dynamo on the first call.
 LIBRARY = torch.library.Library("npu_ext", "DEF")
@@ -22,23 +22,30 @@ _AUTOCAST_KEYS = (
 )
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Defines an op with one kernel for all devices, which also serves vmap."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.npu_ext, name).default
-    LIBRARY.impl(name, _torch_private.never_compiled(kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(op, fake, lib=LIBRARY)
-    torch.library.register_vmap(op, functools.partial(_map_by_loop, op), lib=LIBRARY)
+def define(
+    schema: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    has_gradient: bool = False,
+    tags: Sequence[torch.Tag] = (),
+    library: torch.library.Library = LIBRARY,
+) -> Any:
+    """Defines an op with one kernel for all devices.
+
+    With `has_gradient`, the caller must register the op's Autograd kernel.
+    """
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    op = getattr(getattr(torch.ops, library.ns), name).default
+    library.impl(name, never_compiled(kernel), "CompositeExplicitAutograd")
+    if not has_gradient:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(op, fake, lib=library)
     return op
 
 
-def register_converter(op: Any, converter: Callable[..., Any]) -> None:
-    """Gives torchair the op's GE converter, whether it is imported before us, later or never."""
-    # sys.modules["torchair"] may be torch_npu's lazy stand-in, so its presence proves nothing.
-    wrapt.register_post_import_hook(
-        lambda module: module.register_fx_node_ge_converter(op)(converter),
-        "torchair._ge_concrete_graph.fx2ge_converter",
-    )
+def register_vmap_by_loop(op: Any) -> None:
+    torch.library.register_vmap(op, functools.partial(_map_by_loop, op), lib=LIBRARY)
 
 
 def autocast_input(tensor: Tensor) -> Tensor:
@@ -64,10 +71,10 @@ def register_autocast_rule(op: Any, cast: Callable[..., tuple[Any, ...]]) -> Non
 
     def kernel(key: str, *args: Any, **kwargs: Any) -> Any:
         args = cast(*args)
-        with _torch_private.without_dispatch_key(key):
+        with without_dispatch_key(key):
             return op(*args, **kwargs)
 
-    _torch_private.never_compiled(kernel)
+    never_compiled(kernel)
     for key in _AUTOCAST_KEYS:
         LIBRARY.impl(op, functools.partial(kernel, key), key)
 
@@ -84,7 +91,7 @@ def _map_by_loop(op: Any, info: Any, in_dims: Any, *args: Any) -> tuple[Any, Any
 
     # Mapping over nothing still takes one call, on zeros, to learn the shapes.
     calls = [op(*entry(args, in_dims, number)) for number in range(max(info.batch_size, 1))]
-    leaves, structures = zip(*map(_torch_private.tree_flatten, calls), strict=True)
+    leaves, structures = zip(*map(tree_flatten, calls), strict=True)
     stacked = [torch.stack(parts)[: info.batch_size] for parts in zip(*leaves, strict=True)]
-    unflatten = _torch_private.tree_unflatten
-    return unflatten(stacked, structures[0]), unflatten([0] * len(stacked), structures[0])
+    structure = structures[0]
+    return tree_unflatten(stacked, structure), tree_unflatten([0] * len(stacked), structure)

@@ -10,7 +10,7 @@ import pytest
 
 # Ours comes first: with torch_npu installed but no CANN, a plain `import torch` fails.
 from torch_npu_ext import _warnings, sim
-from torch_npu_ext._torch_import import torch_npu_lacks_cann
+from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 
 # isort: split
 import torch
@@ -18,6 +18,7 @@ import torch
 # Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
 gc.set_threshold(100_000, 20, 20)
 pytest.register_assert_rewrite("harness", "afd_oracle", "afd_ranks")
+pytest_plugins = ["tiers"]
 
 HAS_TORCH_NPU = find_spec("torch_npu") is not None
 SIMULATED = sim.is_enabled() or torch_npu_lacks_cann()
@@ -46,7 +47,7 @@ def pytest_report_header():
     return "npu: torch_npu is not installed here, so the NPU tests are left out"
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+@pytest.hookimpl(tryfirst=True)  # -m must see the new mark.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name in NPU_FOLDERS:

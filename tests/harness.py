@@ -1,5 +1,6 @@
 """Inputs, execution modes and comparisons that the tests share."""
 
+import contextlib
 import gc
 import os
 import shutil
@@ -9,14 +10,18 @@ import textwrap
 import types
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
+import tiers
 import torch
 from oracle import reference
 from torch.nn.attention.flex_attention import BlockMask
 
 import torch_npu_ext as ext
-from torch_npu_ext.cpu.launch import kernel_function
+from torch_npu_ext.cpu import launch
+from torch_npu_ext.cpu.prepared import PreparedForward
+from torch_npu_ext.ops.attention import routes
 
 ROOT = Path(__file__).parent.parent
 # Absolute, for values of order 1, and relative.
@@ -28,9 +33,11 @@ class Mode(NamedTuple):
     backend: str | None = None
     dynamic: bool = False
     device: str = "cpu"
+    dtype: torch.dtype = torch.float32  # For the tests that leave it to the mode.
 
     def __str__(self):
-        name = (self.backend or f"eager-{self.route}") + "-dynamic" * self.dynamic
+        name = f"{self.backend or 'eager'}-{self.route}" + "-dynamic" * self.dynamic
+        name += "-half" * (self.dtype is torch.float16)
         return name if self.device == "cpu" else f"{self.device}-{name}"
 
     def compile(self, function):
@@ -60,6 +67,11 @@ class Mode(NamedTuple):
 
         return self.compile(attend)
 
+    def explain(self, *args, **kwargs):
+        mode = self.backend if self.backend in ("torchair", "inductor") else "eager"
+        args, kwargs = moved((args, kwargs), self.device)
+        return ext.explain(*args, **kwargs, kernel_options={"route": self.route}, mode=mode)
+
 
 CPP, PORTABLE = Mode("cpp"), Mode("portable")
 AOT, AOT_DYNAMIC = Mode(backend="aot_eager"), Mode(backend="aot_eager", dynamic=True)
@@ -70,18 +82,22 @@ GE_DYNAMIC = GE._replace(dynamic=True)
 
 
 def in_modes(*modes):
-    marks = {"cpu": (), "npu": pytest.mark.npu}
-    cases = [pytest.param(mode, id=str(mode), marks=marks[mode.device]) for mode in modes]
+    def marks(mode):
+        return [pytest.mark.npu] * (mode.device == "npu") + [pytest.mark.compiles] * bool(
+            mode.backend
+        )
+
+    cases = [pytest.param(mode, id=str(mode), marks=marks(mode)) for mode in modes]
     return pytest.mark.parametrize("mode", cases)
 
 
-ROUTES = (CPP, PORTABLE, NPU, NPU_PORTABLE)
+# The fused routes each serve only some calls, so test_routes.py forces them one by one.
+ROUTES = (*(Mode(route.name) for route in routes.ROUTES["cpu"]), NPU, NPU_PORTABLE)
 every_route = in_modes(*ROUTES)
 every_route_and_ge = in_modes(*ROUTES, GE)
 every_npu_mode = in_modes(NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)
-every_mode = in_modes(
-    *ROUTES, AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, GE, GE_DYNAMIC, NPU_INDUCTOR
-)
+MODES = (*ROUTES, AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, GE, GE_DYNAMIC, NPU_INDUCTOR)
+may_take_portable = pytest.mark.filterwarnings("ignore:.*slower portable route")
 
 
 def moved(value, device):
@@ -183,12 +199,49 @@ def check(attend, qkv, score_mod=None, mask_mod=None, *, learned=(), visible=Non
         assert_same_gradients([out, lse], expected[:2], leaves, out.dtype)
 
 
-def kernels_loaded():
-    return kernel_function.cache_info().misses
+class Taken(NamedTuple):
+    forward: list[str]
+    backward: list[str]
+
+
+@contextlib.contextmanager
+def routes_taken():
+    """The routes that run in the block. Under torchair a route runs once, in the converter."""
+    taken = Taken([], [])
+
+    def noting(owner, method, names, name_of):
+        real = getattr(owner, method)
+
+        def wrapper(self, *args):
+            names.append(name_of(self))
+            return real(self, *args)
+
+        return mock.patch.object(owner, method, wrapper)
+
+    with (
+        noting(routes.Choice, "forward", taken.forward, lambda choice: choice.route.name),
+        noting(routes.Choice, "backward", taken.backward, lambda choice: choice.route.name),
+        noting(PreparedForward, "run", taken.forward, lambda _: "cpp"),
+    ):
+        yield taken
+
+
+@contextlib.contextmanager
+def kernels_used():
+    """The kinds of the distinct C++ kernels that the block launches, whenever they were built."""
+    specs, kinds, real = set(), [], launch.kernel_function
+    with mock.patch.object(launch, "kernel_function", lambda spec: specs.add(spec) or real(spec)):
+        yield kinds
+    kinds += sorted(spec.kind for spec in specs)
 
 
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_compilers(*names):
+    tiers.note("other_compilers")
+    require_programs(*names)
 
 
 def require_programs(*names):
@@ -201,6 +254,11 @@ def python_environment(**variables):
 
 
 def run(*command, cwd=None, status=0, **variables):
+    if (
+        sys.executable in map(str, command)
+        or Path(command[0]).parent == Path(sys.executable).parent
+    ):
+        tiers.note("processes")
     done = subprocess.run(
         [str(word) for word in command],
         env=python_environment(**variables),

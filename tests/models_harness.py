@@ -9,11 +9,10 @@ import torch
 from click.testing import CliRunner
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_npu_ext.bench.models import accuracy, performance, worker
+from torch_npu_ext.bench.models import accuracy, performance, progress, worker
 from torch_npu_ext.bench.models.built_in import BUILT_IN
 from torch_npu_ext.bench.models.job import Outcome
 from torch_npu_ext.bench.models.stepping import Stepper
-from torch_npu_ext.cli import bench_models
 from torch_npu_ext.cli.main import main
 
 TINY_MODELS = Path(__file__).parent / "bench" / "tiny_models.py"
@@ -54,7 +53,7 @@ def steppers(monkeypatch, tmp_path):
 
     monkeypatch.setattr(accuracy, "Stepper", recorded)
     monkeypatch.setattr(performance, "Stepper", recorded)
-    monkeypatch.setattr(bench_models, "run_in_subprocess", _run_here)
+    monkeypatch.setattr(progress, "run_in_subprocess", _run_here)
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     return made

@@ -1,6 +1,8 @@
 """Importing, layering, installing, and the examples."""
 
+import graphlib
 import os
+import runpy
 import shutil
 import site
 import sys
@@ -18,11 +20,26 @@ def test_the_public_names_are_those_in_the_docs():
     assert sorted(documented) == ext.__all__
 
 
-def test_imports_point_down():
+@pytest.mark.processes
+@pytest.mark.quick
+def test_the_import_rules_hold():
     done = run(Path(sys.executable).with_name("lint-imports"), "--no-cache", cwd=ROOT)
-    assert "1 kept, 0 broken" in done.stdout
+    assert "4 kept, 0 broken" in done.stdout
 
 
+def test_no_module_imports_itself_through_others():
+    import grimp
+
+    graph = grimp.build_graph("torch_npu_ext", cache_dir=None)
+    # The forwarders in redirect.py run inside torch's module, and import their own.
+    imports = {n: graph.find_modules_directly_imported_by(n) - {n} for n in graph.modules}
+    # A circle would raise here, with its modules.
+    in_order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert "torch_npu_ext.ops.afd.exchange" in in_order
+
+
+@pytest.mark.quick
+@pytest.mark.processes
 def test_importing_writes_nothing_and_eager_training_never_loads_dynamo(tmp_path):
     code = """
         import os, sys, torch, torch_npu_ext as ext
@@ -35,6 +52,7 @@ def test_importing_writes_nothing_and_eager_training_never_loads_dynamo(tmp_path
     assert run_python(code, tmp_path, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "[]\n"
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("first_import", "backend"), [("torch._dynamo", "aot_eager"), ("torch_npu_ext", "inductor")]
 )
@@ -50,11 +68,14 @@ def test_a_compiled_call_can_be_the_very_first(first_import, backend, tmp_path):
     assert run_python(code, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "right\n"
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_another_torch_is_refused():
     code = "import torch; torch.__version__ = '2.12.1'; import torch_npu_ext"
     assert "needs torch 2.13, but torch 2.12.1" in run_python(code, status=1).stderr
 
 
+@pytest.mark.processes
 def test_importing_survives_a_backend_that_fails_to_autoload(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so is missing')")
     metadata = tmp_path / "torch_npu-0.dist-info"
@@ -66,15 +87,31 @@ def test_importing_survives_a_backend_that_fails_to_autoload(tmp_path):
     assert "Import torch_npu_ext first" in report
 
 
-# The other one needs torchrun, and has tests of its own.
-EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.name != "afd_moe.py")
+# afd_moe.py needs torchrun, and torchair_graph.py an NPU. Each has a test of its own.
+EXAMPLES = sorted(
+    path
+    for path in (ROOT / "examples").glob("*.py")
+    if path.stem not in ("afd_moe", "torchair_graph")
+)
 
 
+@pytest.mark.npu
+@pytest.mark.compiles
+@pytest.mark.quick
+def test_the_torchair_example_runs_on_a_fused_route(capsys):
+    runpy.run_path(str(ROOT / "examples" / "torchair_graph.py"))
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.startswith("route fused_band:")
+    assert last == "The graph gives eager's output and gradients."
+
+
+@pytest.mark.processes
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_run(example, tmp_path):
     assert run(sys.executable, example, cwd=tmp_path).stdout
 
 
+@pytest.mark.processes
 def test_the_readmes_example_runs():
     code = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
     assert "route cpp" in run_python(code).stdout
@@ -107,13 +144,16 @@ def installed(source, target):
     return {str(file.relative_to(target)): file.read_bytes() for file in files}
 
 
+@pytest.mark.processes
 def test_every_kind_of_install_is_the_same_and_runs_the_demo_outside_the_checkout(
     artifacts, tmp_path
 ):
     wheel, sdist, git = (installed(source, tmp_path / kind) for kind, source in artifacts.items())
     assert wheel == sdist == git
-    tracked = run("git", "ls-files", "torch_npu_ext/*.*", cwd=ROOT).stdout.split()
-    assert set(tracked) <= set(wheel)
+    tracked = run("git", "ls-files", "torch_npu_ext/*.*", "ops", "meta", cwd=ROOT).stdout.split()
+    assert {f"torch_npu_ext/{name.removeprefix('torch_npu_ext/')}" for name in tracked} <= set(
+        wheel
+    )
     # -S leaves out the hook of the editable install, which would serve any missing file.
     path = os.pathsep.join([str(tmp_path / "wheel"), *site.getsitepackages()])
     command = (sys.executable, "-S", tmp_path / "wheel" / "bin" / "npu-ext", "demo", "--no-model")

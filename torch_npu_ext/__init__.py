@@ -1,6 +1,9 @@
 """flex_attention as one PyTorch custom op. The names in `__all__` are the public API."""
 
-from torch_npu_ext import _torch_import  # noqa: F401  (must come before anything imports torch)
+# This must come before anything else imports torch.
+from torch_npu_ext.compat import torch_import as _torch_import  # noqa: F401
+
+# isort: split
 from torch_npu_ext import afd as afd
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain

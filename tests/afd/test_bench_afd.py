@@ -2,11 +2,13 @@
 
 import csv
 import json
+import statistics
 import sys
 
+import pytest
 from click.testing import CliRunner
 
-from torch_npu_ext.bench.afd_schedulers import Figure
+from torch_npu_ext.bench.afd.schedulers import Figure
 from torch_npu_ext.cli import bench_afd
 from torch_npu_ext.cli.main import main
 
@@ -17,7 +19,11 @@ def bench(*arguments):
     return result.stdout
 
 
-def test_it_measures_every_figure():
+@pytest.mark.quick
+@pytest.mark.processes
+def test_it_measures_every_figure(monkeypatch):
+    samples, summarise = [], Figure.of
+    monkeypatch.setattr(Figure, "of", lambda *row: samples.append(row[-1]) or summarise(*row))
     options = ("--samples", "20", "--idle-seconds", "0.02", "--round-trips", "3")
     rows = json.loads(bench(*options, "--format", "json"))
     assert [row["measure"] for row in rows[:6]] == ["ready call"] * 4 + ["wake-up", "idle wait"]
@@ -27,12 +33,17 @@ def test_it_measures_every_figure():
         for batch in (1, 30)
         for measure, way in [*ways, *[("memory growth", "workers")] * (sys.platform == "linux")]
     ]
-    assert all(row["median"] <= row["p99"] and row["cpu"] for row in rows)
-    assert all(row["median"] >= 0 for row in rows if row["unit"] != "KiB")
+    assert all(row["cpu"] for row in rows)
+    for row, taken in zip(rows, samples, strict=True):
+        asked = {"ready call": 20, "wake-up": 20, "idle wait": 3, "round trip": 3}
+        assert len(taken) == asked.get(row["measure"].partition(",")[0], 1)
+        assert row["median"] == round(statistics.median(taken), 2)
+        assert row["p99"] == round(max(taken), 2)  # With so few samples it is the largest.
+        assert row["unit"] == "KiB" or min(taken) >= 0
 
 
 def test_the_table_and_the_csv(monkeypatch):
-    figure = Figure.of("wake-up", "an_op", "us", [float(n) for n in range(201)])
+    figure = Figure.of("wake-up", "an_op", "us", [float(7 * n % 201) for n in range(201)])
     monkeypatch.setattr(bench_afd, "measure_schedulers", lambda *_: [figure])
     monkeypatch.setattr(bench_afd, "measure_round_trips", lambda _: [])
     assert "wake-up an_op 100.0 198.0 us" in " ".join(bench().split())

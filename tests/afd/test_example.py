@@ -7,6 +7,7 @@ import runpy
 import sys
 import types
 
+import pytest
 import torch
 import transformers
 from afd_ranks import in_processes
@@ -15,6 +16,7 @@ from harness import ROOT, run, run_python
 EXAMPLE = ROOT / "examples" / "afd_moe.py"
 
 
+@pytest.mark.processes
 def test_torchrun_serves_the_default_model_on_four_ranks(tmp_path):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
     printed = run(*torchrun, "--nproc-per-node", 4, EXAMPLE, cwd=tmp_path).stdout
@@ -62,6 +64,7 @@ def small_checkpoints():
     yield transformers.Qwen3MoeConfig(**common, num_experts=5, head_dim=16)  # no shared expert
 
 
+@pytest.mark.processes
 def test_named_checkpoints_generate_what_transformers_does(tmp_path):
     random, expected = torch.Generator().manual_seed(1), []
     prompts = [torch.randint(99, [1, n], generator=random) for n in (40, 5, 17, 9)]

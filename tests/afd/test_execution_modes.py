@@ -55,7 +55,9 @@ class Setting:
 
 def in_settings(*names, needs=()):
     def case(name):
-        return pytest.param(name, marks=[pytest.mark.npu, *needs] if name in ON_NPU else [])
+        marks = [pytest.mark.npu, *needs] if name in ON_NPU else []
+        compiles = [] if name.endswith("-eager") else [pytest.mark.compiles]
+        return pytest.param(name, marks=marks + compiles)
 
     return pytest.mark.parametrize("setting", [case(name) for name in names], indirect=True)
 
@@ -87,6 +89,7 @@ def large_window():
         assert not window[HEAD_BYTES:].cpu().view(torch.int64).count_nonzero()
 
 
+@pytest.mark.quick
 @everywhere
 @both_forms
 @pytest.mark.parametrize("deployed", DEPLOYED)
@@ -171,6 +174,7 @@ def test_calls_on_different_contexts_keep_their_order(setting):
             worker.check()
 
 
+@pytest.mark.quick
 @everywhere
 def test_ordinary_ops_see_the_context_as_it_was_at_their_place(setting):
     worker = setting.worker(Sizes(ATTENTION))

@@ -22,8 +22,8 @@ from afd_ranks import Processes, both_transports, event, in_processes
 from harness import require_programs, run
 
 from torch_npu_ext import afd
-from torch_npu_ext.cpu.afd_library import library
-from torch_npu_ext.transport import segments
+from torch_npu_ext.afd_runtime.cpu.library import library
+from torch_npu_ext.afd_runtime.transport import segments
 
 CONFIG = afd.Config(
     hidden_size=544,

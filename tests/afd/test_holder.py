@@ -205,6 +205,7 @@ def test_a_new_holder_on_the_window_of_a_stopped_one_runs():
     assert raw(result) == new.model.schedule(in_place=False)
 
 
+@pytest.mark.processes
 def test_the_manual_lists_the_public_names_and_its_example_runs_without_dynamo():
     manual, workers = ((ROOT / "docs" / name).read_text() for name in ("afd_ops.md", "afd.md"))
     assert [name for name in afd.__all__ if not re.search(rf"`{name}\b", manual + workers)] == []

@@ -7,14 +7,14 @@ from pathlib import Path
 import afd_oracle as oracle
 import pytest
 import torch
-from harness import require_programs, run
+from harness import require_compilers, run
 
-from torch_npu_ext.cpu.afd_library import EXTRA_FLAGS, render_source
+from torch_npu_ext.afd_runtime.cpu.library import EXTRA_FLAGS, render_source
 from torch_npu_ext.jit.toolchain import Toolchain
 
 
 def build(folder, compiler, instruction_set, source, driver_name="exchange.cpp"):
-    require_programs(compiler[0])
+    require_compilers(compiler[0])
     program = folder / "exchange"
     driver = Path(__file__).with_name(driver_name).read_text()
     program.with_suffix(".cpp").write_text(source + driver)
@@ -23,9 +23,10 @@ def build(folder, compiler, instruction_set, source, driver_name="exchange.cpp")
     return program
 
 
+@pytest.mark.other_compilers
 @pytest.mark.parametrize("weakened", [None, "__ATOMIC_ACQUIRE", "__ATOMIC_RELEASE"])
 def test_thread_sanitizer_finds_a_race_only_if_an_ordering_is_weakened(weakened, tmp_path):
-    require_programs("setarch")
+    require_compilers("setarch")
     source = render_source().replace(weakened, "__ATOMIC_RELAXED") if weakened else render_source()
     program = build(tmp_path, ("g++", "-fsanitize=thread"), "baseline", source)
     # The sanitizer cannot start under the address randomisation of recent kernels.
@@ -34,8 +35,9 @@ def test_thread_sanitizer_finds_a_race_only_if_an_ordering_is_weakened(weakened,
     assert "data race" in done.stderr if weakened else done.stdout == "right\n"
 
 
+@pytest.mark.other_compilers
 def test_aarch64_has_its_barriers_and_exchanges_between_processes(tmp_path):
-    require_programs("qemu-aarch64", "aarch64-linux-gnu-objdump")
+    require_compilers("qemu-aarch64", "aarch64-linux-gnu-objdump")
     program = build(tmp_path, ("aarch64-linux-gnu-g++", "-static"), "neon", render_source())
     assert run("qemu-aarch64", program, "processes").stdout == "right\n"
     for kernel in ("schedule_attention", "schedule_ffn"):
@@ -45,11 +47,14 @@ def test_aarch64_has_its_barriers_and_exchanges_between_processes(tmp_path):
         assert "stlr" in run("aarch64-linux-gnu-objdump", f"--disassemble={kernel}", program).stdout
 
 
+@pytest.mark.quick
+@pytest.mark.other_compilers
 def test_clang_builds_it_too(tmp_path):
     program = build(tmp_path, ("clang++",), "baseline", render_source())
     assert run(program, "processes").stdout == "right\n"
 
 
+@pytest.mark.other_compilers
 @pytest.mark.parametrize(
     ("runner", "compiler", "instruction_set"),
     [
@@ -61,7 +66,7 @@ def test_clang_builds_it_too(tmp_path):
 def test_other_targets_quantise_and_combine_to_the_same_bits(
     runner, compiler, instruction_set, tmp_path
 ):
-    require_programs(*runner)
+    require_compilers(*runner)
     program = build(tmp_path, compiler, instruction_set, render_source(), "rows.cpp")
     random, given, expected = torch.Generator().manual_seed(0), [], []
     for dtype in oracle.HALVES:

@@ -90,6 +90,7 @@ def device_of(mode, request):
     return request.getfixturevalue("npu") if mode.device == "npu" else "cpu"
 
 
+@pytest.mark.quick
 @in_modes(EAGER, NPU, GE)
 @both_schedules
 @pytest.mark.parametrize("token_dtype", [0, 1, 2])
@@ -115,6 +116,7 @@ def test_batching_sorts_stably_and_copies_every_bit(mode, need_schedule, token_d
             assert side.info[sender].tolist() == [0, 5, *[reset] * 12]
 
 
+@pytest.mark.quick
 @in_modes(EAGER, NPU, GE)
 @both_schedules
 @pytest.mark.parametrize("token_dtype", [0, 1])
@@ -276,6 +278,8 @@ def test_identical_and_unused_waits_all_run(mode, request):
     assert not side.info.cpu().any()
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_a_graph_may_not_advance_a_copy_of_the_context():
     side = AttentionSide()
 

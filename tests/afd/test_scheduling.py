@@ -131,6 +131,7 @@ def test_ctrl_c_interrupts_a_wait_and_consumes_nothing(side):
     worker.check()
 
 
+@pytest.mark.processes
 def test_a_program_can_exit_while_daemon_threads_wait():
     code = """
         import sys, threading, time, torch

@@ -28,8 +28,8 @@ from afd_ranks import (
 from harness import run_python
 
 from torch_npu_ext import afd
-from torch_npu_ext.cpu.afd_library import library
-from torch_npu_ext.transport import group, link, meeting, segments
+from torch_npu_ext.afd_runtime.cpu.library import library
+from torch_npu_ext.afd_runtime.transport import group, link, meeting, segments
 
 
 def holder_on(window):
@@ -237,6 +237,7 @@ def test_a_forked_child_can_free_what_a_failed_set_up_left_behind():
     assert len(in_processes(1, free)) == 1
 
 
+@pytest.mark.processes
 def test_a_program_that_ends_without_closing_tells_its_peer_how_it_ended(tmp_path):
     code = """
         import os, sys, torch, torch.distributed as dist

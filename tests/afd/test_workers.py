@@ -168,6 +168,7 @@ def test_a_wait_that_timed_out_can_be_repeated(engine):
         check(SMALL, batch_of(2), pending.result())
 
 
+@pytest.mark.compiles
 def test_a_compiled_model_can_call_the_worker():
     with cluster(SMALL) as ranks:
         x, *others = batch_of(3)

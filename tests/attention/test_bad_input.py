@@ -15,6 +15,7 @@ from harness import (
     every_route,
     in_modes,
     make_qkv,
+    may_take_portable,
     run_python,
 )
 from oracle import reference
@@ -132,6 +133,8 @@ def test_a_route_of_another_device_is_refused_even_with_nothing_to_compute(mode)
         other.attention()(x[:0], x[:0], x[:0])
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_a_python_if_is_explained_under_compile_too():
     with pytest.raises(TypeError, match=r"torch\.where"):
         torch.compile(ext.flex_attention, backend="aot_eager")(
@@ -179,6 +182,7 @@ def test_other_faults(mode, mods, error, message):
         mode.attention()(x, x, x, **mods)
 
 
+@may_take_portable
 @every_route
 def test_hidden_positions_and_padding_never_fault(mode):
     qkv = make_qkv(37, 45)
@@ -203,6 +207,8 @@ def test_a_mask_is_not_asked_about_unlisted_blocks_or_unused_entries(mode):
     assert_close(mode.attention()(*qkv, block_mask=block_mask), expected)
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_dtensors_are_refused(tmp_path):
     done = run_python(
         """

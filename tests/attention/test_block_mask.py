@@ -49,7 +49,7 @@ def test_signatures_start_with_torchs():
         *parameters(torch_flex.flex_attention),
         ("mask_mod", None),
     ]
-    assert parameters(ext.explain) == parameters(ext.flex_attention)
+    assert parameters(ext.explain) == [*parameters(ext.flex_attention), ("mode", "eager")]
 
 
 @pytest.mark.parametrize("name", MASKS)

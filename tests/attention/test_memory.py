@@ -33,12 +33,13 @@ def peak_megabytes(work, samples=1, warm_up=True):
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("route", "backend", "mod", "length"),
     [
-        ("cpp", "", "graph", 512),
+        ("cpp", "", "graph", 1024),
         ("portable", "", "graph", 512),
-        ("cpp", "aot_eager", "graph", 512),
+        ("cpp", "aot_eager", "graph", 1024),
         ("auto", "", "python", 512),
         ("auto", "aot_eager", "python", 256),
     ],
@@ -46,7 +47,7 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 def test_training_at_ten_times_the_length(route, backend, mod, length):
     code = """
 route, backend, mod, length = sys.argv[1:]
-depth = 256 if route == "cpp" else 32  # large enough for the short peak to be measured well
+depth = 128 if route == "cpp" else 32  # large enough for the short peak to be measured well
 for length, samples in ((int(length), 5), (10 * int(length), 1)):
     qkv = make_qkv(length, heads=4, depth=depth)
     table = torch.randn(2 * length, requires_grad=True)
@@ -65,6 +66,7 @@ for length, samples in ((int(length), 5), (10 * int(length), 1)):
     assert long < score_matrix
 
 
+@pytest.mark.processes
 def test_a_tensor_that_a_python_mod_derives_is_not_kept_for_each_strip():
     code = """
 for length, samples in ((800, 5), (8000, 1)):
@@ -77,6 +79,7 @@ for length, samples in ((800, 5), (8000, 1)):
     assert long < 13 * short
 
 
+@pytest.mark.processes
 def test_masks_for_65536_tokens_stay_under_200_megabytes():
     code = """
 ids = torch.arange(65536) // 3001

@@ -96,16 +96,15 @@ MODS = {
 EAGER = Mode()
 
 
-@in_modes(EAGER, AOT, NPU)
+@in_modes(EAGER, AOT, AOT_DYNAMIC, NPU)
 @pytest.mark.parametrize("name", MODS)
 def test_forward_and_backward(mode, name):
     qkv = make_qkv(LENGTH, heads=4, kv_heads=2)
     check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)
 
 
-def test_dynamic_shapes():
-    """All kinds of mod at once, because tracing strips with symbolic sizes takes half a minute."""
-
+@pytest.mark.compiles
+def test_all_kinds_of_mod_at_once_with_dynamic_shapes():
     def score_mod(s, b, h, i, j):
         for name in ("dot", "index_select", "custom_op", "own_backward"):
             s = MODS[name][0](s, b, h, i, j)
@@ -216,7 +215,9 @@ def test_one_warning_names_the_operation(name, named):
     (message,) = (str(w.message) for w in caught if w.category is UserWarning)
     assert "score_mod uses" in message
     assert named in message
-    assert named in ext.explain(*qkv, MODS[name][0]).reason
+    (declined,) = ext.explain(*qkv, MODS[name][0]).declined
+    assert (declined.route, declined.cause) == ("cpp", "python_mod")
+    assert named in declined.reason
 
 
 def test_a_function_that_touches_nothing_keeps_its_backward():
@@ -252,6 +253,8 @@ def test_changing_a_capture_in_place_before_backward_is_refused():
         out.sum().backward()
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_lookups_fault_only_at_visible_positions():
     short, qkv = torch.randn(5, 3), make_qkv()
 

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_npu_ext as ext
-from torch_npu_ext.cpu import kernels
+from torch_npu_ext.cpu import route
+from torch_npu_ext.meta.attention.arguments import SCHEMA_TYPES, Arguments
+from torch_npu_ext.ops.attention.direct_forward import form_of
 
 OP = torch.ops.npu_ext.flex_attention.default
 
@@ -30,7 +32,7 @@ def qkv():
 def test_a_repeat_goes_past_the_op_and_gives_its_results(qkv, monkeypatch):
     options = {"mask_mod": causal, "return_lse": True}
     of_the_op = ext.flex_attention(qkv[0].clone().requires_grad_(), *qkv[1:], **options)
-    monkeypatch.setattr(kernels, "forward", lambda call: pytest.fail("the op was called"))
+    monkeypatch.setattr(route, "launch", lambda *_: pytest.fail("the op was called"))
     assert all(map(torch.equal, ext.flex_attention(*qkv, **options), of_the_op))
     assert torch.equal(attend(*qkv), of_the_op[0])
 
@@ -102,3 +104,31 @@ def test_no_tensor_is_kept_alive():
     references = [weakref.ref(tensor) for tensor in (*qkv, attend(*qkv))]
     del qkv
     assert [reference() for reference in references] == [None] * 4
+
+
+def every_field():
+    """Arguments in which no field is empty, and a second value for each that is of another form."""
+    tensor, lists = torch.zeros(1, 1, 2, 4), [torch.zeros(1, 1, 1, dtype=torch.int32)]
+    by_type = {
+        "Tensor": (tensor, tensor.mT),
+        "Tensor[]": (lists, lists * 2),
+        "str": ("one", "other"),
+        "SymInt[]": ([1], [True]),
+        "float[]": ([0.0], [-0.0]),
+        "float?": (None, 0.0),
+    }
+    first, second = zip(*map(by_type.__getitem__, SCHEMA_TYPES.values()), strict=True)
+    return Arguments(*first), Arguments(*second)
+
+
+@pytest.mark.parametrize("field", Arguments._fields)
+def test_every_argument_is_part_of_a_calls_form(field):
+    args, others = every_field()
+    changed = args._replace(**{field: getattr(others, field)})
+    assert form_of(args, args.all_tensors()) != form_of(changed, changed.all_tensors())
+
+
+def test_a_compiler_that_goes_missing_is_noticed_by_a_repeat(qkv, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match="no C\\+\\+ compiler"):
+        attend(*qkv)

@@ -15,6 +15,7 @@ from harness import (
     every_route_and_ge,
     in_modes,
     make_qkv,
+    may_take_portable,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,7 @@ import torch_npu_ext as ext
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
+@may_take_portable
 @every_route
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("length", "kv_length"), [(150, 270), (1, 700), (3, 129)])
@@ -97,12 +99,14 @@ def test_spans_of_keys_begin_and_end_anywhere_in_a_panel(depth, block_rows):
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize(("heads", "length"), [(1, 1700), (7, 250), (40, 1)])
-def test_bands_cover_every_row_of_the_heads_that_share_keys(threads, heads, length):
+def test_strips_cover_every_row_of_the_heads_that_share_keys(threads, heads, length):
     torch.set_num_threads(threads)
     qkv = make_qkv(length, 520, heads=heads, kv_heads=1, grad=False)
     check(CPP.attention(), qkv, None, causal, enable_gqa=True)
 
 
+@pytest.mark.quick
+@may_take_portable
 @every_route_and_ge
 @pytest.mark.parametrize("empty", ["batch", "heads", "length", "kv_length", "depth", "value_depth"])
 def test_empty_dimensions(mode, empty):
@@ -151,6 +155,7 @@ def test_nan_reaches_only_the_rows_that_see_it(mode):
     assert_close(out[:, :, :5], reference(query, key, value, None, causal)[0][:, :, :5])
 
 
+@may_take_portable
 @every_route
 def test_scores_far_beyond_the_range_of_exp(mode):
     qkv = make_qkv(200, dtype=torch.float64)
@@ -169,7 +174,7 @@ def test_backward_finds_the_weights_of_forward_even_at_huge_scores(mode, length)
 @pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize("heads", [1, 6])
 def test_a_large_bias_gets_its_gradient_without_a_copy_for_each_thread(threads, heads, monkeypatch):
-    monkeypatch.setattr("torch_npu_ext.cpu.kernels._MAX_BYTES_OF_EXTRA_COPIES", 0)
+    monkeypatch.setattr("torch_npu_ext.cpu.route._MAX_BYTES_OF_EXTRA_COPIES", 0)
     torch.set_num_threads(threads)
     bias = torch.randn(heads, 140, 140, requires_grad=True)
     qkv = make_qkv(140, batch=2, heads=6, kv_heads=3)
@@ -180,6 +185,7 @@ def test_a_large_bias_gets_its_gradient_without_a_copy_for_each_thread(threads, 
     check(CPP.attention(), qkv, score_mod, learned=[bias], enable_gqa=True)
 
 
+@may_take_portable
 @every_route
 @pytest.mark.parametrize("length", [1, 500])
 def test_results_are_bit_identical_from_run_to_run(mode, length):

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.usefixtures("steppers")
 DYNAMO_COLUMNS = "calls_captured,unique_graphs,graph_breaks,unique_graph_breaks"
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("model", "flags", "status", "words"),
     [
@@ -74,6 +76,7 @@ def test_a_run_that_compiled_nothing_does_not_pass(monkeypatch):
     assert "fail_to_run: RuntimeError: Dynamo captured no graph" in output
 
 
+@pytest.mark.compiles
 def test_training_compares_every_kind_of_result(monkeypatch):
     compared = []
     monkeypatch.setattr(accuracy, "_difference", lambda eager, *_: compared.extend(eager) or "")
@@ -83,6 +86,7 @@ def test_training_compares_every_kind_of_result(monkeypatch):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("flag", "weights", "output"),
     [("--float16", torch.float16, torch.float16), ("--amp", torch.float32, torch.bfloat16)],
@@ -93,6 +97,8 @@ def test_precision_flags_leave_the_reference_in_float64(steppers, flag, weights,
     assert found == [(torch.float64, torch.float64), *[(weights, output)] * 3]
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("flags", "dynamic"),
     [
@@ -117,6 +123,8 @@ def test_the_dynamic_flags_pick_the_axes(tmp_path, flags, dynamic):
     assert str(dynamic) in invoke(f"{common} {flags} --only path:shapes.py,class:Shapes")
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.filterwarnings("ignore:Profiler won't be using warmup")
 @pytest.mark.parametrize(("n", "recorded"), [(2, 1), (14, 3)])
 def test_every_run_takes_n_steps_with_and_without_the_profiler(steppers, n, recorded):
@@ -133,6 +141,7 @@ def test_the_profilers_schedule_fills_the_steps_after_the_first():
     assert profiling.schedule(5) == {"wait": 0, "warmup": 3, "active": 1, "repeat": 1}
 
 
+@pytest.mark.compiles
 def test_timed_runs_print_each_step_and_the_mean_of_the_middle():
     output = invoke("--accuracy --inference --iterations 3 --backend eager", only("Tiny"))
     assert len(re.findall(r"step \d: [\d.]+ ms", output)) == 6
@@ -159,6 +168,7 @@ def test_performance_writes_upstreams_columns_a_table_and_a_chart(steppers):
     assert "infra_error" in Path("out/c.svg").read_text()
 
 
+@pytest.mark.compiles
 def test_speedup_is_the_ratio_of_medians_of_alternating_steps(monkeypatch):
     seconds = iter([1.0, 3.0, *[0.4, 0.1], *[9.0, 0.2], *[0.6, 0.3]])
     monkeypatch.setattr(
@@ -171,6 +181,7 @@ def test_speedup_is_the_ratio_of_medians_of_alternating_steps(monkeypatch):
     assert figures == ["3.000000", "200.000000", "10.000000"]
 
 
+@pytest.mark.compiles
 def test_peak_memory_on_the_cpu_is_what_tensors_hold(tmp_path):
     (tmp_path / "large.py").write_text(
         "import torch\n"

@@ -5,6 +5,7 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+import torch._dynamo
 from harness import ROOT
 from models_harness import invoke, only, steppers
 
@@ -69,7 +70,7 @@ def test_another_backend_than_the_one_asked_for_fails_and_is_named(monkeypatch):
     monkeypatch.setattr(
         "torch._inductor.codegen.common.get_scheduling_for_device", lambda _: scheduler
     )
-    monkeypatch.setitem(compiling.counters["stats"], "unique_graphs", 1)
+    monkeypatch.setitem(torch._dynamo.utils.counters["stats"], "unique_graphs", 1)
     outcome = Outcome("m")
     with pytest.raises(RuntimeError, match="ran mlir in place of akg"):
         compiling.record_compilation(Job(MODEL, NPU, "akg"), make_run("akg"), outcome)
@@ -179,6 +180,7 @@ def test_mistakes_in_a_tweak_are_named(tmp_path):
         tweaks_in(tmp_path / "empty.py")
 
 
+@pytest.mark.compiles
 def test_a_users_tweak_reaches_the_run(steppers):
     Path("mine.py").write_bytes(
         "from torch_npu_ext.bench.models import tweak\r\n"

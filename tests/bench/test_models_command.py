@@ -54,6 +54,7 @@ def test_bad_flags_are_refused_before_anything_is_written(flags, message):
     assert os.listdir() == []
 
 
+@pytest.mark.processes
 def test_help_loads_no_compiler_models_or_charts():
     code = """
         import sys
@@ -104,6 +105,7 @@ def test_a_killed_model_is_one_row_and_the_next_runs_in_a_clean_environment(monk
         assert words in output
 
 
+@pytest.mark.compiles
 def test_a_worker_reports_its_status_before_an_exception_ends_it():
     job = Job(Source("file", "Tiny", str(TINY_MODELS)), Settings(backend="broken", iterations=1))
     Path("job").write_bytes(pickle.dumps(job))

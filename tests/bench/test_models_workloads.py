@@ -46,6 +46,8 @@ def test_torchs_flex_attention_can_be_picked():
     assert model.config._attn_implementation == "flex_attention"
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_a_folder_runs_with_its_weights_and_without_attention_dropout(steppers, tmp_path):
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 16}
     saved = transformers.T5EncoderModel(transformers.T5Config(**sizes, dropout_rate=0.1))

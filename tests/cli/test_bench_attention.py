@@ -1,13 +1,16 @@
 import csv
 import functools
 import json
+import sys
 
 import pytest
 import torch
 from click.testing import CliRunner
+from harness import run
 
-from torch_npu_ext.bench import attention as bench
-from torch_npu_ext.bench import block_mask, limits, suites, timing
+from torch_npu_ext.bench import timing
+from torch_npu_ext.bench.attention import block_mask, limits, suites
+from torch_npu_ext.bench.attention import problem as bench
 from torch_npu_ext.bench.timing import Timing, time_interleaved
 from torch_npu_ext.cli.main import main
 
@@ -60,6 +63,8 @@ def columns(rows, *names):
     return [tuple(row[name] for name in names) for row in rows]
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_csv_has_all_three_implementations_and_the_limits(tmp_path):
     invoke(*SMALL, "--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
@@ -78,6 +83,15 @@ def test_csv_has_all_three_implementations_and_the_limits(tmp_path):
         assert 0 < error < 1e-5
         assert flop_limit * flop_rate * 1e6 == pytest.approx(2 * pairs * 4 * 64, rel=2e-3)
         assert read_limit * read_rate * 1e6 == pytest.approx(3 * 2 * 300 * 64 * 4, rel=2e-3)
+
+
+@pytest.mark.processes
+def test_the_peer_that_inductor_really_builds_is_right_too():
+    command = (sys.executable, "-m", "torch_npu_ext", "bench", "attention", *SMALL)
+    # torch's compiled flex needs Inductor's vectors, which the other tests go without.
+    done = run(*command, "--variant", "window", "--format", "json", TORCHINDUCTOR_VEC_ISA_OK="1")
+    errors = {row["implementation"]: row["error"] for row in json.loads(done.stdout)}
+    assert 0 < errors["compiled_flex"] < 1e-5
 
 
 def test_every_variant_trains():

@@ -18,6 +18,8 @@ def invoke(*arguments, status=0):
     return result
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_doctor():
     report = run(sys.executable, "-m", "torch_npu_ext", "doctor").stdout
     toolchain = host_toolchain()
@@ -45,16 +47,18 @@ def test_doctor_tries_the_compiler(monkeypatch):
     assert "cpp (CPU)" not in report
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_the_demo_succeeds_without_a_network(tmp_path):
     # The tests of the installs run its first part.
-    code = "from torch_npu_ext.cli import demo; demo._compare_variants = lambda: None; demo.demo()"
+    code = "from torch_npu_ext.cli import demo; demo.steps.compare_variants = list; demo.demo()"
     done = run(sys.executable, "-c", code, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
     assert "could not be downloaded" in done.stdout
 
 
 @pytest.fixture
 def only_the_model(monkeypatch):
-    monkeypatch.setattr("torch_npu_ext.cli.demo._compare_variants", lambda: None)
+    monkeypatch.setattr("torch_npu_ext.bench.attention.demo.compare_variants", lambda: None)
 
 
 def test_the_demo_generates_text(only_the_model):

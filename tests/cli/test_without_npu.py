@@ -3,8 +3,8 @@
 import pytest
 from click.testing import CliRunner
 
-from torch_npu_ext.bench import npu
-from torch_npu_ext.cli.check import routes
+from torch_npu_ext.check import device as npu
+from torch_npu_ext.check import routes
 from torch_npu_ext.cli.main import main
 from torch_npu_ext.sim import start
 

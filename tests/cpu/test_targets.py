@@ -9,15 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import CPP, assert_close, causal, check, make_qkv, require_programs, run
+from harness import CPP, assert_close, causal, check, make_qkv, require_compilers, run
 from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
-from torch_npu_ext.cpu import kernels, launch
+from torch_npu_ext.cpu import launch, route
+from torch_npu_ext.cpu.call_layout import KernelSpec
 from torch_npu_ext.cpu.source import render_source
 from torch_npu_ext.jit import toolchain
 from torch_npu_ext.jit.toolchain import Toolchain, host_instruction_set
+from torch_npu_ext.mods.serialization import parse
+from torch_npu_ext.mods.tracer import trace
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 
@@ -55,7 +58,7 @@ def exercise(dtype):
 def build_with(monkeypatch):
     def use(compiler, instruction_set):
         command = tuple(compiler.split())
-        require_programs(command[0])
+        require_compilers(command[0])
         chosen = Toolchain(command, run(*command, "--version").stdout, instruction_set)
         monkeypatch.setattr(launch, "host_toolchain", lambda: chosen)
         monkeypatch.setattr(
@@ -65,6 +68,7 @@ def build_with(monkeypatch):
     return use
 
 
+@pytest.mark.other_compilers
 @pytest.mark.parametrize(
     ("compiler", "instruction_set", "dtype"),
     [
@@ -94,16 +98,18 @@ def test_without_openmp(monkeypatch):
     exercise(torch.float32)
 
 
+@pytest.mark.other_compilers
 def test_the_tile_shapes_of_avx512_on_any_host(build_with, monkeypatch):
     monkeypatch.setitem(toolchain.INSTRUCTION_SETS, "wide", ("-DVECTOR_BYTES=64",))
     build_with("clang++", "wide")
     exercise(torch.float32)
 
 
+@pytest.mark.other_compilers
 @on_x86
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def test_avx512_builds_with_its_own_registers(compiler, monkeypatch, tmp_path):
-    require_programs(compiler, "objdump")
+    require_compilers(compiler, "objdump")
     specs, real = set(), launch.kernel_function
     monkeypatch.setattr(launch, "kernel_function", lambda spec: specs.add(spec) or real(spec))
     exercise(torch.float32)
@@ -139,12 +145,14 @@ class Emulated:
         self.programs, self.storages = {}, {}
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(kernels, "launch", self.launch)
+        monkeypatch.setattr(route, "launch", self.launch)
         monkeypatch.setattr(launch, "kernel_function", self.kernel_function)
         monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
 
     def launch(self, spec, arguments, captures):
-        tensors = [t for t in (*arguments, *captures.tensors) if isinstance(t, torch.Tensor)]
+        tensors = [
+            t for t in (*arguments.values(), *captures.tensors) if isinstance(t, torch.Tensor)
+        ]
         self.storages = {
             t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors
         }
@@ -172,6 +180,7 @@ class Emulated:
             reply = reply[size:]
 
 
+@pytest.mark.other_compilers
 @pytest.mark.parametrize(
     ("compiler", "instruction_set", "emulator", "dtype"),
     [
@@ -186,15 +195,16 @@ class Emulated:
 def test_other_processors_under_qemu(
     compiler, instruction_set, emulator, dtype, monkeypatch, tmp_path
 ):
-    require_programs(compiler, emulator[0])
+    require_compilers(compiler, emulator[0])
     emulated = Emulated(tmp_path, Toolchain((compiler, "-static"), "", instruction_set), emulator)
     emulated.install(monkeypatch)
     exercise(dtype)
     assert {spec.kind for spec in emulated.programs} == {"forward", "backward", "classify"}
 
 
+@pytest.mark.other_compilers
 def test_neon_widens_float16(monkeypatch, tmp_path):
-    require_programs("aarch64-linux-gnu-g++", "qemu-aarch64")
+    require_compilers("aarch64-linux-gnu-g++", "qemu-aarch64")
     cross = Toolchain(("aarch64-linux-gnu-g++", "-static"), "", "neon")
     Emulated(tmp_path, cross, ["qemu-aarch64"]).install(monkeypatch)
     # Without gradients the call would be a prepared one, whose memory does not reach the emulator.
@@ -202,8 +212,9 @@ def test_neon_widens_float16(monkeypatch, tmp_path):
     assert_close(CPP.attention()(*qkv), reference(*qkv)[0])
 
 
+@pytest.mark.other_compilers
 def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):
-    require_programs("g++")
+    require_compilers("g++")
     emulated = Emulated(
         tmp_path, Toolchain(("g++", "-fsanitize=address"), "", host_instruction_set())
     )
@@ -211,3 +222,19 @@ def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):
     exercise(torch.float32)
     for lengths, depth in (((5, 1), 1), ((97, 129), 33), ((2, 130), 8)):
         check(CPP.attention(), make_qkv(*lengths, depth=depth), None, causal)
+
+
+@pytest.mark.parametrize(
+    ("written", "changed", "member"),
+    [
+        ("i64 q_block, kv_block;", "i64 kv_block, q_block;", "attention.q_block in ForwardCall"),
+        ("View<Real, 3> row_sum;", "View<Real, 4> row_sum;", "row_sum in ForwardCall"),
+        ("i64 position[4];", "i64 spare, position[4];", "position in Report"),
+    ],
+)
+def test_a_struct_that_differs_from_pythons_does_not_build(written, changed, member, tmp_path):
+    mods, _ = trace(None, None, torch.float32, torch.device("cpu"))
+    source = render_source(KernelSpec("forward", parse(mods), "float32", True))
+    (tmp_path / "kernel.cpp").write_text(source.replace(written, changed))
+    with pytest.raises(toolchain.BuildFailed, match=f"Python has another place for {member}"):
+        toolchain.host_toolchain().build_library(tmp_path / "kernel.cpp", tmp_path / "kernel.so")

@@ -62,6 +62,7 @@ def test_torchs_function_trains_on_the_cpu(mode):
         check(attend, make_qkv(), lambda s, b, h, i, j: s + bias[j], causal, learned=[bias])
 
 
+@pytest.mark.compiles
 def test_torchs_function_can_itself_be_compiled_by_inductor():
     with ext.patch():
         mask = create_block_mask(causal, None, None, 8, 8)
@@ -84,6 +85,8 @@ def test_torchs_arguments_are_all_accepted():
         assert_close(actual, expected)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_holds_our_ops_and_outlives_the_patch(strict):
     class Attention(torch.nn.Module):
@@ -97,6 +100,8 @@ def test_an_exported_program_holds_our_ops_and_outlives_the_patch(strict):
     assert_close(program(*qkv), reference(*qkv, None, causal)[0])
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("function", "patched_at_first"),
     [(flex_attention, True), (lambda *qkv: flex_attention(*qkv) + 1, False)],
@@ -120,6 +125,8 @@ def test_backward_may_run_after_the_block():
     assert_close(torch.autograd.grad(out.sum(), qkv[0])[0], expected)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @in_modes(CPP, Mode(backend="eager"))
 def test_other_devices_keep_torchs_implementation(mode, monkeypatch):
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *qkv: None)  # it refuses `meta`
@@ -177,6 +184,7 @@ def test_someone_elses_replacement_is_left_alone(monkeypatch):
     assert not is_patched()
 
 
+@pytest.mark.compiles
 def test_a_transformers_model_trains_with_its_flex_attention():
     sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)

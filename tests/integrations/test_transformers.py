@@ -81,10 +81,9 @@ def test_smollm_generates_the_tokens_of_sdpa(smol):
     assert "npu_ext::flex_attention" in {event.name for event in profile.events()}
 
 
-def test_smollm_generates_them_compiled_with_a_static_cache(smol, monkeypatch):
+@pytest.mark.compiles
+def test_smollm_generates_them_compiled_with_a_static_cache(smol):
     model, batch = smol
-    # The layers are all alike, and Inductor takes two seconds for each.
-    monkeypatch.setattr(model.config, "num_hidden_layers", 3)
     expected = generate(using(model, "sdpa"), batch)
     config = transformers.CompileConfig(fullgraph=True, backend="inductor", mode="default")
     config._compile_all_devices = True
@@ -126,6 +125,7 @@ def test_tiny_decoders_match_eager(kind):
         assert generate(using(model, "npu_ext"), batch, cache_implementation=cache) == expected
 
 
+@pytest.mark.compiles
 def test_a_compiled_training_step_builds_its_mask_in_the_graph():
     model = tiny("gemma2")
     assert_same_training_step(model, padded_batch(), "eager", AOT.compile(model))

@@ -64,6 +64,7 @@ def test_the_key_covers_source_flags_compiler_and_cpu(monkeypatch):
     assert len({*keys, cache_key(SOURCE, toolchain)}) == 6
 
 
+@pytest.mark.processes
 def test_eight_processes_that_start_at_once_build_once(folder, builds):
     # Forked before anything is looked up or loaded, so that the imports are paid for once.
     code = f"""
@@ -83,6 +84,7 @@ assert [process.join() or process.exitcode for process in processes] == [0] * 8
     assert builds() == 1
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("damaged", ["so", "sha256"])
 def test_a_truncated_entry_heals(folder, builds, damaged):
     run_python(LOAD)
@@ -144,6 +146,8 @@ def test_without_a_compiler_one_warning_says_why(compiler, reason, monkeypatch):
         ext.flex_attention(*make_qkv(), kernel_options={"route": "cpp"})
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_a_machine_with_no_compiler_on_its_path(tmp_path):
     code = """
         import torch_npu_ext as ext

@@ -10,11 +10,11 @@ import math
 
 import pytest
 import torch
-from harness import every_route_and_ge
+from harness import every_route_and_ge, may_take_portable
 from torch.nn.attention.flex_attention import AuxRequest
 
 from torch_npu_ext.mods import derivatives, operations, ranges, torch_renderer
-from torch_npu_ext.npu import ge_operations
+from torch_npu_ext.npu.targets import ge_operations
 
 UNARY = {
     **{name: getattr(torch, name) for name in (*operations.FLOAT_FUNCTIONS, *operations.ROUNDINGS)},
@@ -85,6 +85,7 @@ def all_pairs(values, dtype):
     return pairs[:, :1], pairs[:, 1:]
 
 
+@may_take_portable
 @every_route_and_ge
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_float_values(mode, dtype):
@@ -106,6 +107,7 @@ def test_float_values(mode, dtype):
         )
 
 
+@may_take_portable
 @every_route_and_ge
 def test_float_derivatives(mode):
     shift = {"acosh": 1.0}
@@ -130,6 +132,8 @@ def test_float_derivatives(mode):
             torch.testing.assert_close(actual, right, rtol=1e-12, atol=1e-12, msg=name)
 
 
+@pytest.mark.quick
+@may_take_portable
 @every_route_and_ge
 @pytest.mark.parametrize(
     ("dtype", "largest"),
@@ -149,6 +153,8 @@ def test_integer_values(mode, dtype, largest):
     assert [name for name, row in zip(ON_INTEGERS, values, strict=True) if not row.all()] == []
 
 
+@pytest.mark.quick
+@may_take_portable
 @every_route_and_ge
 def test_dividing_the_most_negative_integer_by_minus_one_wraps(mode):
     x, y = torch.tensor([[-(2**63)]]), torch.tensor([[-1]])
@@ -157,6 +163,7 @@ def test_dividing_the_most_negative_integer_by_minus_one_wraps(mode):
     assert values.flatten().tolist() == [-(2.0**63), -(2.0**63), 0, 0]
 
 
+@may_take_portable
 @every_route_and_ge
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_16_bit_value_is_read_and_written_exactly(mode, dtype):

@@ -2,14 +2,15 @@
 
 import operator
 
+import pytest
 import torch
-from harness import CPP, GE, NPU, PORTABLE, check, in_modes, make_qkv
+from harness import CPP, GE, NPU, PORTABLE, check, in_modes, make_qkv, may_take_portable
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from oracle import over_all_pairs
 
 import torch_npu_ext as ext
-from torch_npu_ext.meta.block_lists import FULL, HIDDEN, PARTIAL
+from torch_npu_ext.meta.attention.block_lists import FULL, HIDDEN, PARTIAL
 
 QUERIES, KEYS = 70, 300
 generator = torch.Generator().manual_seed(0)
@@ -124,7 +125,8 @@ def check_mods(modes, score, mask):
         check(mode.attention(), qkv, score_mod, mask_mod, learned=[weights])
 
 
-@seeded(8)
+@pytest.mark.compiles
+@seeded(15)
 @given(floats(3), booleans(2))
 def test_both_renderers_match_the_oracle(score, mask):
     check_mods([CPP, PORTABLE], score, mask)
@@ -136,15 +138,17 @@ def test_the_torch_renderer_matches_the_oracle(score, mask):
     check_mods([PORTABLE], score, mask)
 
 
+@may_take_portable
 @in_modes(NPU, GE)
-@seeded(6)
+@seeded(12)
 @given(score=floats(3), mask=booleans(2))
 def test_the_ascend_renderers_match_the_oracle(mode, score, mask):
     torch.compiler.reset()
     check_mods([mode], score, mask)
 
 
-@seeded(8)
+@pytest.mark.compiles
+@seeded(15)
 @given(st.lists(booleans(2), min_size=6, max_size=6), st.sampled_from([1, 5, 10]))
 def test_interval_arithmetic_never_misjudges_a_block(masks, size):
     def mask_mod(b, h, i, j):

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import reference
 
-from torch_npu_ext.cpu.source import KernelSpec, render_source
+from torch_npu_ext.cpu.call_layout import KernelSpec
+from torch_npu_ext.cpu.source import render_source
 from torch_npu_ext.mods.serialization import parse
 
 # score * floats[0] + tensors[0][kv_idx], where kv_idx <= q_idx + ints[0]
@@ -70,8 +71,9 @@ def test_the_documented_format_runs():
         (changed(["tensors", 0, 0], MARKER), "not the dtype and rank"),
         (changed(["tensors", 0, 1], 2), "operation 4 of score"),
         (changed(["score"], []), "not a list of 1 to 2048"),
-        (changed(["score", 2, 0], MARKER), "operation 2 of score"),
-        (changed(["score", 2, 0], "load"), "operation 2 of score"),
+        (changed(["score", 2, 0], MARKER), "operation 2 of score.*does not know. Upgrade"),
+        (changed(["score", 2, 0], "load"), "operation 2 of score.*does not know. Upgrade"),
+        (changed(["mask", 4, 0], "hypot"), "operation 4 of mask is 'hypot'.*Upgrade"),
         (changed(["score", 2, 2], [0, 2]), "operation 2 of score"),
         (changed(["score", 1, 3], 1), "operation 1 of score"),
         (changed(["score", 1], ["constant", "float32", [], MARKER]), "operation 1 of score"),
@@ -100,7 +102,7 @@ anything = st.recursive(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(paths(VERSION_1))), anything)
 def test_any_damage_is_refused_or_renders_without_its_text(path, value):
     try:

@@ -15,6 +15,7 @@ from harness import (
     check,
     in_modes,
     make_qkv,
+    may_take_portable,
 )
 from oracle import reference
 from torch.nn import functional as F
@@ -130,6 +131,7 @@ MASK_MODS = [morton_order, logic, constants, wide_values]
 traced_both_ways = in_modes(CPP, PORTABLE, AOT_DYNAMIC, NPU)
 
 
+@may_take_portable
 @traced_both_ways
 @pytest.mark.parametrize("score_mod", SCORE_MODS)
 def test_score_mods(mode, score_mod):
@@ -163,6 +165,7 @@ def test_activations_are_in_the_closed_set(activation):
     assert_same_gradients([out], [expected], qkv, tolerated)
 
 
+@may_take_portable
 @traced_both_ways
 def test_in_place_operators_change_aliases_and_spare_clones(mode):
     def score_mod(s, b, h, i, j):

@@ -108,6 +108,7 @@ def test_eager_launches_the_vendors_op_and_reads_nothing_on_the_host(npu, side, 
     assert (dict(counted.launches), counted.host_reads) == ({f"npu::{scheduler.__name__}": 1}, 0)
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_a_ge_graph_of_in_place_calls_has_no_copy_and_feeds_the_vendors_ops(npu):
     worker = Worker(Sizes(ATTENTION), npu, window=torch.zeros(4096, dtype=torch.int8, device=npu))
@@ -134,6 +135,7 @@ def test_a_ge_graph_of_in_place_calls_has_no_copy_and_feeds_the_vendors_ops(npu)
     assert dict(counted.launches) == {"ge::AttentionWorkerScheduler": 2}
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_a_wait_is_ordered_after_the_vendors_combine_that_shares_no_tensor_with_it(npu):
     sender, waiter = (
@@ -171,6 +173,8 @@ def test_a_stop_is_written_on_a_stream_of_its_own(npu):
     worker.check()
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @both_sides
 @both_forms
 def test_a_timeout_is_refused(npu, side, in_place):

@@ -63,6 +63,7 @@ def cann_stand_ins():
     return [path_of(soname) for soname in (cann._RUNTIME, *cann._OTHER_LIBRARIES)]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("order", ORDERS)
 def test_any_order_of_imports_gives_the_alias(order):
     quick_exit = "sys.stdout.flush(); os._exit(0)"  # tearing torch down takes a second

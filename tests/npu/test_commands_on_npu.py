@@ -11,11 +11,11 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from torch_npu_ext.bench import npu as device
-from torch_npu_ext.bench import npu_attention
-from torch_npu_ext.cli import demo_npu
-from torch_npu_ext.cli.check import assumptions, outcome, routes
+from torch_npu_ext.attention.explanation import EAGER, MODES
+from torch_npu_ext.bench.attention import demo_npu, npu_cost
+from torch_npu_ext.check import assumptions, device, outcome, routes
 from torch_npu_ext.cli.main import main
+from torch_npu_ext.ops.attention.routes import ROUTES
 from torch_npu_ext.sim import start
 from torch_npu_ext.sim.vendor import fusion_attention
 from torch_npu_ext.sim.vendor.dense_attention import DenseAttention
@@ -69,6 +69,8 @@ def demo(tmp_path_factory):
     return ("demo", "--device", "npu", *options), " ".join(f"w{n}" for n in new)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_the_demo_generates_the_cpus_tokens_from_one_graph(demo):
     command, expected = demo
     text = words(invoke(*command).stdout)
@@ -85,7 +87,7 @@ def test_the_demo_generates_the_cpus_tokens_from_one_graph(demo):
 
 def test_the_demo_fails_if_the_tokens_differ(demo, monkeypatch):
     def negated(step, mode):
-        return step if mode == device.EAGER else lambda *inputs: -step(*inputs)
+        return step if mode == EAGER else lambda *inputs: -step(*inputs)
 
     monkeypatch.setattr(demo_npu.npu, "in_mode", negated)
     assert "DISAGREE from new token 2" in invoke(*demo[0], status=1).stderr
@@ -106,15 +108,16 @@ def test_without_a_device_or_a_network_the_demo_says_both_and_succeeds(monkeypat
     assert "could not be downloaded" in result.stdout
 
 
+@pytest.mark.compiles
 def test_bench_counts_each_mode_and_gives_no_time():
-    modes = [word for mode in device.MODES for word in ("--mode", mode)]
+    modes = [word for mode in MODES for word in ("--mode", mode)]
     rows = [
         row
         for options in (("causal", *modes), ("alibi", "--mode", "torchair"))
         for row in json.loads(invoke(*BENCH, "--format", "json", "--variant", *options).stdout)
     ]
     assert [(row["mode"], row["route"]) for row in rows] == [
-        *((mode, "fused") for mode in device.MODES),
+        *((mode, "fused") for mode in MODES),
         ("eager", ""),
         ("torchair", "portable"),
         ("eager", ""),
@@ -129,22 +132,28 @@ def test_bench_counts_each_mode_and_gives_no_time():
     assert rows[0]["visible_block_pairs"] == 2 * (150 * 150 - 128 * 22)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_bench_takes_each_form_of_the_mask_and_marks_its_table_as_simulated():
-    masks = [word for mask in npu_attention.MASKS for word in ("--mask", mask)]
+    masks = [word for mask in npu_cost.MASKS for word in ("--mask", mask)]
     text = words(invoke(*BENCH, "--variant", "documents16", "--phase", "forward", *masks).stdout)
     for fact in ("eager npu_ext fused", "eager torch fused", "eager mask_mod fused", "SIMULATOR"):
         assert fact in text
     assert " ms " not in text
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_bench_reports_no_wrong_result(monkeypatch):
-    monkeypatch.setattr(npu_attention, "flex_attention", lambda *inputs, **_: sum(inputs))
+    monkeypatch.setattr(npu_cost, "flex_attention", lambda *inputs, **_: sum(inputs))
     result = invoke(*BENCH, "--variant", "full", "--format", "csv", status=1)
     assert "npu_ext (eager) is off by" in result.stderr
     rows = csv.DictReader(result.stdout.splitlines())
     assert [row["implementation"] for row in rows] == ["eager_flex"]
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, monkeypatch):
     events = []
     monkeypatch.setattr(torch.npu, "synchronize", lambda: events.append("wait"))
@@ -163,8 +172,19 @@ def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, 
 
 def test_every_assumption_and_every_eager_case_holds_on_the_simulator():
     eager = [check for check in routes.npu_checks() if "eager" in check.name]
-    results = map(outcome.run, [*assumptions.checks(), *eager])
+    results = filter(None, map(outcome.run, [*assumptions.checks(), *eager]))
     assert [result for result in results if result.status != outcome.OK] == []
+
+
+def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
+    tried = {check.name.partition(":")[0] for check in routes.npu_checks() if check.applies()}
+    modes = ("eager", "torchair static", "torchair dynamic", "inductor")
+    assert tried == {f"{route.name}, {mode}" for route in ROUTES["npu"] for mode in modes}
+
+
+@pytest.mark.compiles
+def test_the_whole_check_passes_on_the_simulator():
+    assert " ok, 0 failed, 0 not run" in invoke("doctor", "--check").stdout
 
 
 @pytest.fixture
@@ -174,12 +194,14 @@ def few_checks(monkeypatch):
     monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_check_runs_each_route_in_each_mode_and_says_that_it_is_simulated(few_checks):
     text = words(invoke("doctor", "--check").stdout)
     for mode in ("eager", "torchair static", "torchair dynamic", "inductor"):
-        assert f"fused, {mode}: causal" in text
-        assert f"portable, {mode}: causal" in text
-    assert "10 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
+        for route in ("fused_band", "fused_strips", "portable"):
+            assert f"{route}, {mode}: causal" in text
+    assert "14 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
 
 
 def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
@@ -191,9 +213,9 @@ def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
     monkeypatch.setattr(routes, "_NPU_MODES", [("eager", False), ("inductor", False)])
     monkeypatch.setattr(fusion_attention.FusionAttention, "forward", refuse)
     text = words(invoke("doctor", "--check", status=1).stdout)
-    assert "fused, eager: causal - ERROR RuntimeError: no such kernel" in text
+    assert "fused_band, eager: causal - ERROR RuntimeError: no such kernel" in text
     assert "inductor: causal - not run Inductor's compiler for Ascend is not installed" in text
-    assert "2 ok, 2 failed, 2 not run. The NPU was hardware" in text
+    assert "2 ok, 3 failed, 3 not run. The NPU was hardware" in text
 
 
 def adds_pse_after_the_scale(monkeypatch):

@@ -26,7 +26,7 @@ def test_it_names_the_simulator_and_lists_each_patch():
         "autocast of torch's flex_attention_backward: not needed",
         "device check of torch's flex_attention: not needed",
         "redirect of torch's flex_attention: installed",
-        "routes fused",
+        "routes fused_decode, fused_band, fused_strips (NPU), cpp (CPU), portable (any device)",
     ):
         assert fact in text
 
@@ -42,7 +42,7 @@ def test_it_names_the_simulator_and_lists_each_patch():
 def test_it_tells_other_machines_apart(monkeypatch, has_cann, has_device, obstacle, expected):
     monkeypatch.setattr(start, "is_enabled", lambda: False)
     monkeypatch.setattr(start, "obstacle", lambda: obstacle)
-    monkeypatch.setattr("torch_npu_ext.bench.npu.torch_npu_lacks_cann", lambda: not has_cann)
+    monkeypatch.setattr("torch_npu_ext.check.device.torch_npu_lacks_cann", lambda: not has_cann)
     monkeypatch.setattr(torch.npu, "is_available", lambda: has_device)
     monkeypatch.setattr(torch.npu, "device_count", lambda: 1)
     text = report()

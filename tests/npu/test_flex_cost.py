@@ -15,6 +15,7 @@ from harness import (
     every_npu_mode,
     in_modes,
     make_qkv,
+    may_take_portable,
     moved,
     run,
 )
@@ -81,6 +82,7 @@ def test_bands_take_one_launch_each_way_and_no_matrix(mode, npu, mask_mod, given
             assert counted.host_reads == 0
 
 
+@pytest.mark.compiles
 def test_a_window_keeps_its_sparse_mode_once_the_length_turns_dynamic(npu):
     attend = Mode(backend="torchair", dynamic=None).compile_in_place(ext.flex_attention)
     for lengths in [(300, 300), (400, 400), (500, 500), (300, 400)]:
@@ -133,6 +135,7 @@ def test_packed_documents_compute_at_most_twice_their_blocks(npu, given_as):
     assert ext.explain(*qkv, **options).computed_share == counted.score_pairs / 4096**2
 
 
+@may_take_portable
 @pytest.mark.parametrize(
     "score_mod",
     [lambda s, b, h, i, j: s + (j - i) / (h + 2), lambda s, b, h, i, j: 30 * torch.tanh(s / 30)],
@@ -150,6 +153,8 @@ def test_memory_grows_with_the_length_and_not_its_square(npu, score_mod, monkeyp
     assert peak(2048) < 4.2 * peak(512)
 
 
+@pytest.mark.quick
+@may_take_portable
 @in_modes(GE, GE_DYNAMIC, NPU_INDUCTOR)
 def test_a_graph_never_reads_the_host(mode, npu):
     table, start = torch.randn(2, 15, device=npu, requires_grad=True), torch.tensor(2, device=npu)
@@ -200,6 +205,7 @@ def test_a_paged_cache_is_read_through_lookups_in_the_mods(mode):
         )
 
 
+@pytest.mark.compiles
 def test_a_left_padded_batch_decodes_from_a_static_cache_in_one_graph(npu):
     import torchair
 
@@ -240,6 +246,7 @@ def test_a_left_padded_batch_decodes_from_a_static_cache_in_one_graph(npu):
     )
 
 
+@pytest.mark.processes
 def test_cache_compile_loads_in_a_new_process(tmp_path):
     (tmp_path / "served.py").write_text(
         """

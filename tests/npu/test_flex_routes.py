@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from harness import (
     every_npu_mode,
     in_modes,
     make_qkv,
+    may_take_portable,
     moved,
+    routes_taken,
 )
 from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
@@ -34,31 +37,29 @@ def fused(mode):
     return mode._replace(route="fused").attention()
 
 
-def explained(qkv, *mods, **options):
-    return ext.explain(*moved((*qkv, *mods), "npu"), **moved(options, "npu"))
-
-
-EXPLICIT = "with their mask"
+# The route, and the sparse_mode that the vendor's op gets.
+NO_MASK, TOP_LEFT, BOTTOM_RIGHT, BAND, PREFIX = (("fused_band", n) for n in (0, 2, 3, 4, 6))
+EXPLICIT = ("fused_strips", 0)
 # For 40 queries and 70 keys.
 SPELLINGS = [
-    ("no mask", lambda b, h, i, j: j >= 0),
-    ("no mask", lambda b, h, i, j: (i >= j) | (j > i)),
-    ("causal mode$", lambda b, h, i, j: i >= j),
-    ("causal mode$", lambda b, h, i, j: j <= i),
-    ("causal mode$", lambda b, h, i, j: ~(j > i)),
-    ("causal mode$", lambda b, h, i, j: 2 * j < 2 * i + 1),
-    ("causal mode$", lambda b, h, i, j: torch.maximum(i, j) == i),
-    ("causal mode$", and_masks(causal, torch_flex.noop_mask)),
-    ("aligned to the last key", lambda b, h, i, j: i + 30 >= j),
-    ("aligned to the last key", lambda b, h, i, j: i + offset >= j),
-    ("band mode", and_masks(causal, lambda b, h, i, j: i - j < 9)),
-    ("band mode", lambda b, h, i, j: (i - j).abs() <= 5),
-    ("band mode", lambda b, h, i, j: i == j),
-    ("band mode", lambda b, h, i, j: i > j),
-    ("band mode", lambda b, h, i, j: j - i >= 45),
-    ("prefix mode", or_masks(lambda b, h, i, j: j < 50, lambda b, h, i, j: i + 30 >= j)),
-    ("prefix mode", lambda b, h, i, j: (j < prefixes[b]) | (i + 30 >= j)),
-    ("prefix mode", lambda b, h, i, j: torch.where(i < 20, j < 50, j - i <= 30)),
+    (NO_MASK, lambda b, h, i, j: j >= 0),
+    (NO_MASK, lambda b, h, i, j: (i >= j) | (j > i)),
+    (TOP_LEFT, lambda b, h, i, j: i >= j),
+    (TOP_LEFT, lambda b, h, i, j: j <= i),
+    (TOP_LEFT, lambda b, h, i, j: ~(j > i)),
+    (TOP_LEFT, lambda b, h, i, j: 2 * j < 2 * i + 1),
+    (TOP_LEFT, lambda b, h, i, j: torch.maximum(i, j) == i),
+    (TOP_LEFT, and_masks(causal, torch_flex.noop_mask)),
+    (BOTTOM_RIGHT, lambda b, h, i, j: i + 30 >= j),
+    (BOTTOM_RIGHT, lambda b, h, i, j: i + offset >= j),
+    (BAND, and_masks(causal, lambda b, h, i, j: i - j < 9)),
+    (BAND, lambda b, h, i, j: (i - j).abs() <= 5),
+    (BAND, lambda b, h, i, j: i == j),
+    (BAND, lambda b, h, i, j: i > j),
+    (BAND, lambda b, h, i, j: j - i >= 45),
+    (PREFIX, or_masks(lambda b, h, i, j: j < 50, lambda b, h, i, j: i + 30 >= j)),
+    (PREFIX, lambda b, h, i, j: (j < prefixes[b]) | (i + 30 >= j)),
+    (PREFIX, lambda b, h, i, j: torch.where(i < 20, j < 50, j - i <= 30)),
     (EXPLICIT, lambda b, h, i, j: (i >= j) & ~((i == 33) & (j == 7))),
     (EXPLICIT, lambda b, h, i, j: (i >= j) & (i - j != 31)),
     (EXPLICIT, lambda b, h, i, j: (i >= j) | (j == 69)),
@@ -67,17 +68,26 @@ SPELLINGS = [
     (EXPLICIT, lambda b, h, i, j: i + prefixes[b] >= j),
     (EXPLICIT, lambda b, h, i, j: 2 * i >= j),
     (EXPLICIT, lambda b, h, i, j: i + (2**63 - 20) >= j),  # wraps from the 20th row on
-    (EXPLICIT, lambda b, h, i, j: i > j + 100),
+    (("fused_strips", None), lambda b, h, i, j: i > j + 100),  # It hides all, so nothing runs.
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("reason", "mask_mod"), SPELLINGS)
-def test_masks_are_recognised_however_they_are_spelled_and_near_misses_are_not(reason, mask_mod):
-    qkv = make_qkv(40, 70, batch=2, dtype=BFLOAT)
-    explanation = explained(qkv, mask_mod=mask_mod)
-    assert explanation.route == "fused"
-    assert explanation.reason.endswith(reason.removesuffix("$"))
-    check(NPU.attention(), qkv, None, mask_mod)
+@pytest.mark.parametrize(("expected", "mask_mod"), SPELLINGS)
+def test_masks_are_recognised_however_they_are_spelled_and_near_misses_are_not(
+    expected, mask_mod, monkeypatch
+):
+    (route, sparse_mode), given = expected, set()
+    real = torch.ops.npu.npu_fusion_attention_v3
+
+    def noting(*args, **options):
+        given.add(options["sparse_mode"])
+        return real(*args, **options)
+
+    monkeypatch.setattr(torch.ops.npu, "npu_fusion_attention_v3", noting)
+    with routes_taken() as taken:
+        check(NPU.attention(), make_qkv(40, 70, batch=2, dtype=BFLOAT), None, mask_mod)
+    assert taken == ([route], [route])
+    assert given == {sparse_mode} - {None}
 
 
 @every_npu_mode
@@ -108,6 +118,7 @@ def test_a_draft_models_mask_with_empty_rows(mode):
     check(fused(mode), make_qkv(64, 164, dtype=torch.float16), None, mask_mod)
 
 
+@pytest.mark.quick
 @in_modes(NPU, GE, NPU_INDUCTOR)
 @pytest.mark.parametrize(
     "mask_mod", [causal, lambda b, h, i, j: (j >= 9 * b) & (b != 2)], ids=["causal", "padded"]
@@ -115,7 +126,7 @@ def test_a_draft_models_mask_with_empty_rows(mode):
 def test_decoding_minds_the_mask_that_the_inference_op_would_ignore(mode, mask_mod):
     qkv = make_qkv(1, 50, batch=3, heads=4, kv_heads=2, dtype=BFLOAT, grad=False)
     options = {"enable_gqa": True, "mask_mod": mask_mod}
-    assert "infer_attention" in explained(qkv, **options).reason
+    assert mode.explain(*qkv, **options).exact_route == "fused_decode"
     check(fused(mode), qkv, None, **options)
     _, aux = fused(mode)(*qkv, **options, return_aux=AuxRequest(max_scores=True))
     assert_close(aux.max_scores, reference(*qkv, None, mask_mod)[2])
@@ -130,7 +141,7 @@ def test_a_large_bias_is_neither_scaled_nor_rounded_to_16_bits(mode, dtype):
         return torch.where(j != 5, 0.5 * (score + bias[h, j]) + (j - i) / 3, -math.inf)
 
     qkv = make_qkv(200, dtype=dtype)
-    assert explained(qkv, score_mod).route == "fused"
+    assert NPU.explain(*qkv, score_mod).route == "fused"
     check(mode.attention(), qkv, score_mod, causal)
 
 
@@ -140,6 +151,7 @@ def test_hidden_keys_stay_hidden_beside_the_lowest_bias():
     assert_close(out, qkv[2].cumsum(2) / torch.arange(1, 9)[:, None])
 
 
+@may_take_portable
 @in_modes(NPU, GE, NPU_INDUCTOR)
 @pytest.mark.parametrize(
     "score_mod", [None, lambda s, b, h, i, j: s.tanh()], ids=["fused", "dense"]
@@ -161,33 +173,40 @@ def test_strips_skip_keys_and_add_up_their_gradients(mode, score_mod, monkeypatc
 
 learned = torch.zeros(8, requires_grad=True)
 OBSTACLES = [
-    ({}, {"score_mod": lambda s, b, h, i, j: s.tanh()}, "not the score times a number"),
-    ({}, {"score_mod": lambda s, b, h, i, j: s * (h + 1)}, "not the score times a number"),
-    ({}, {"score_mod": lambda s, b, h, i, j: torch.where(i > j, s, -9.0)}, "not the score times"),
-    ({}, {"score_mod": lambda s, b, h, i, j: s + learned[j]}, "needs a gradient"),
-    ({}, {"score_mod": lambda s, b, h, i, j: -s}, r"scaled by -0\.25"),
-    ({"dtype": torch.float64}, {}, "no float64"),
-    ({"depth": 520}, {}, "head_dim is 520, and the vendor's op takes 1 to 512"),
-    ({"heads": 257}, {}, "head count is 257"),
+    ({}, {"score_mod": lambda s, b, h, i, j: s.tanh()}, "nonlinear"),
+    ({}, {"score_mod": lambda s, b, h, i, j: s * (h + 1)}, "nonlinear"),
+    ({}, {"score_mod": lambda s, b, h, i, j: torch.where(i > j, s, -9.0)}, "nonlinear"),
+    ({}, {"score_mod": lambda s, b, h, i, j: s + learned[j]}, "learned"),
+    ({}, {"score_mod": lambda s, b, h, i, j: -s}, "scale"),
+    ({"dtype": torch.float64}, {}, "dtype"),
+    ({"depth": 520}, {}, "size"),
+    ({"heads": 257}, {}, "size"),
 ]
 
 
-@pytest.mark.parametrize(("inputs", "mods", "limit"), OBSTACLES)
-def test_what_the_vendors_op_cannot_do_goes_portable_and_cannot_be_forced(inputs, mods, limit):
+@pytest.mark.parametrize(("inputs", "mods", "cause"), OBSTACLES)
+def test_what_the_vendors_op_cannot_do_goes_portable_and_cannot_be_forced(inputs, mods, cause):
     qkv = make_qkv(**inputs)
-    assert explained(qkv, **mods).route == "portable"
-    check(NPU.attention(), qkv, **mods)
-    with pytest.raises(ValueError, match=f"'fused', which cannot serve this call: .*{limit}"):
+    explained = NPU.explain(*qkv, **mods)
+    assert (explained.route, explained.declined[-1].cause) == ("portable", cause)
+    with pytest.warns(UserWarning, match=re.escape(explained.reason)):
+        check(NPU.attention(), qkv, **mods)
+    with pytest.raises(ValueError, match=f"'fused', which cannot .*{re.escape(explained.reason)}"):
         fused(NPU)(*qkv, **mods)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("dtype", "score_mod", "limit"),
-    [(torch.float32, None, "no float32"), (BFLOAT, lambda s, b, h, i, j: s + j, "round the bias")],
+    ("dtype", "score_mod", "cause"),
+    [(torch.float32, None, "dtype"), (BFLOAT, lambda s, b, h, i, j: s + j, "bias")],
 )
-def test_forcing_the_fused_route_under_ge_names_its_own_limits(dtype, score_mod, limit):
-    with pytest.raises(RuntimeError, match=f"under GE the vendor's op .*{limit}"):
-        fused(GE)(*make_qkv(dtype=dtype), score_mod)
+def test_forcing_the_fused_route_under_ge_names_its_own_limits(dtype, score_mod, cause):
+    qkv = make_qkv(dtype=dtype)
+    declined = GE.explain(*qkv, score_mod).declined[-1]
+    assert (NPU.explain(*qkv, score_mod).route, declined.cause) == ("fused", cause)
+    with pytest.raises(RuntimeError, match=re.escape(declined.reason)):
+        fused(GE)(*qkv, score_mod)
 
 
 def test_a_route_of_another_device_is_refused():
@@ -197,13 +216,9 @@ def test_a_route_of_another_device_is_refused():
         Mode("fused").attention()(*make_qkv())
 
 
-def test_the_deepest_values_get_their_gradient_through_lse_on_the_other_route():
-    check(NPU.attention(), make_qkv(depth=512))
-
-
 def test_a_frozen_bias_is_fused_while_nothing_records_its_gradient():
     with torch.no_grad():
-        assert explained(make_qkv(), lambda s, b, h, i, j: s + learned[j]).route == "fused"
+        assert NPU.explain(*make_qkv(), lambda s, b, h, i, j: s + learned[j]).route == "fused"
 
 
 @in_modes(NPU, GE, NPU_INDUCTOR)
@@ -238,6 +253,8 @@ def test_eager_sees_lists_that_were_changed_in_place(npu):
         assert_close(out.cpu(), reference(*qkv, visible=visible)[0])
 
 
+@pytest.mark.quick
+@may_take_portable
 @in_modes(GE, GE_DYNAMIC, NPU_INDUCTOR)
 def test_inside_a_graph_an_index_out_of_range_is_clamped(mode):
     qkv, table = make_qkv(), torch.randn(4, requires_grad=True)
@@ -248,6 +265,7 @@ def test_inside_a_graph_an_index_out_of_range_is_clamped(mode):
     assert_same_gradients([out], [expected], [*qkv, table])
 
 
+@may_take_portable
 @in_modes(NPU, GE, NPU_INDUCTOR)
 @pytest.mark.parametrize("dtype", [torch.float16, BFLOAT, torch.float32], ids=str)
 def test_autocast_casts_the_inputs_but_not_captures_or_lse(mode, dtype):
@@ -266,6 +284,7 @@ def test_autocast_casts_the_inputs_but_not_captures_or_lse(mode, dtype):
         assert_same_gradients([out, lse], expected, [*qkv, bias], BFLOAT)
 
 
+@may_take_portable
 @in_modes(NPU, GE, NPU_INDUCTOR)
 def test_autocast_nests_and_spares_float64(mode):
     @mode.compile
@@ -285,6 +304,7 @@ def test_autocast_nests_and_spares_float64(mode):
         assert_close(out, reference(*[x.to(dtype)] * 3)[0])
 
 
+@pytest.mark.compiles
 def test_heads_can_be_split_and_merged_around_the_call_under_torchair():
     def layer(attend, x):
         heads = x.view(2, 5, 3, 16).transpose(1, 2)

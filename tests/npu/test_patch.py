@@ -49,6 +49,7 @@ def test_torchs_function_is_one_fused_launch_each_way(npu, mode):
     assert fused_launches(counted) == 2
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 @pytest.mark.filterwarnings("ignore:TypedStorage")
 def test_a_transformers_model_with_its_flex_attention_compiles_under_torchair(npu):

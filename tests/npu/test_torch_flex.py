@@ -66,6 +66,7 @@ def check_under_autocast(npu, dtype, *, compiled=False, dynamic=False):
         assert_same_gradients([out.cpu(), aux.lse.cpu()], expected, leaves, dtype)
 
 
+@pytest.mark.compiles
 def test_what_torch_npu_provides_is_kept(npu):
     before = in_place()
     assert all(function.__module__.startswith("torch_npu.") for function in before)
@@ -76,18 +77,21 @@ def test_what_torch_npu_provides_is_kept(npu):
     check_under_autocast(npu, torch.bfloat16)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_ours_serve_eager(npu, bare_torch, dtype):
     patches.install()
     check_under_autocast(npu, dtype)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float32, True)])
 def test_ours_serve_inductor(npu, bare_torch, dtype, dynamic):
     patches.install()
     check_under_autocast(npu, dtype, compiled=True, dynamic=dynamic)
 
 
+@pytest.mark.compiles
 def test_float64_is_not_cast(npu, bare_torch):
     patches.install()
     qkv = [tensor.to(npu) for tensor in make_qkv(dtype=torch.float64, grad=False)]
@@ -95,6 +99,8 @@ def test_float64_is_not_cast(npu, bare_torch):
         assert flex_attention(*qkv).dtype == qkv[0].dtype
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_installing_is_idempotent_and_reversible(npu, bare_torch):
     bare, qkv = in_place(), [tensor.to(npu) for tensor in make_qkv(grad=False)]
     assert set(patches.states().values()) == {"missing"}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from harness import assert_close, assert_same_gradients, causal, make_qkv
 from oracle import reference
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_npu_ext as ext
 import torch_npu_ext.afd
@@ -123,6 +124,24 @@ def test_autocast_follows_the_active_dtype_and_spares_captures(route, dtype):
         assert (out.dtype, lse.dtype) == (dtype, torch.float32)
         assert_close(lse, expected[1])
         assert_same_gradients([out], expected[:1], [*qkv, bias], dtype)
+
+
+def test_backward_gets_every_argument_of_forward():
+    seen = {}
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen[func] = args
+            return func(*args, **(kwargs or {}))
+
+    forward = [*arguments(route="portable"), "in_graph"]
+    assert len(forward) == len(ops.flex_attention.default._schema.arguments)
+    with Noting():
+        ops.flex_attention(*forward)[0].sum().backward()
+    leaves = torch.utils._pytree.tree_leaves
+    got = leaves(seen[ops.flex_attention_backward.default][-len(forward) :])
+    for mine, given in zip(got, leaves(forward), strict=True):
+        assert torch.equal(mine, given) if torch.is_tensor(given) else mine == given
 
 
 def test_autocast_leaves_float64_alone():

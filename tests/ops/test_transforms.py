@@ -18,6 +18,7 @@ from harness import (
     every_route,
     in_modes,
     make_qkv,
+    may_take_portable,
     run,
 )
 from oracle import reference
@@ -80,6 +81,7 @@ def test_vmap_over_nothing():
     assert out.shape == (0, *query.shape)
 
 
+@may_take_portable
 @every_route
 def test_per_sample_gradients(mode):
     query, *rest = inputs()
@@ -169,6 +171,7 @@ def test_inference_mode(mode):
     assert_close(out, biased(oracle)(*args))
 
 
+@may_take_portable
 @every_route
 def test_threads_call_at_once_with_their_own_closures(mode):
     def work(number):
@@ -185,6 +188,8 @@ def test_threads_call_at_once_with_their_own_closures(mode):
         assert list(pool.map(work, range(1, 9))) == list(range(1, 9))
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_a_graph_break_at_the_call_falls_back_to_eager_rules():
     def score_mod(s, b, h, i, j):
         torch._dynamo.graph_break()
@@ -193,6 +198,7 @@ def test_a_graph_break_at_the_call_falls_back_to_eager_rules():
     check(torch.compile(ext.flex_attention, backend="aot_eager"), make_qkv(), score_mod, causal)
 
 
+@pytest.mark.compiles
 def test_attributes_set_around_a_compiled_call_are_kept():
     class State:
         phase = None
@@ -209,6 +215,7 @@ def test_attributes_set_around_a_compiled_call_are_kept():
     assert state.phase == "after"
 
 
+@pytest.mark.compiles
 def test_compiled_graphs_hold_our_op_and_no_higher_order_op():
     from torch._dynamo.backends.common import aot_autograd
 
@@ -226,6 +233,7 @@ def test_compiled_graphs_hold_our_op_and_no_higher_order_op():
     ]
 
 
+@pytest.mark.processes
 def test_ddp_and_fsdp2_average_the_gradient_of_a_learned_bias(tmp_path):
     worker = Path(__file__).with_name("data_parallel_worker.py")
     done = run(sys.executable, worker, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")

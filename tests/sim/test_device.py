@@ -172,6 +172,7 @@ def test_torch_func_differentiates_a_matmul_and_histc_counts_integers(npu):
     assert torch.tensor([0, 2, 2], device=npu).int().histc(3, 0, 2).tolist() == [1, 0, 2]
 
 
+@pytest.mark.compiles
 def test_ops_run_after_a_graph_break(npu):
     import torchair
 

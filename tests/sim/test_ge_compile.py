@@ -22,6 +22,8 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, check_device=False)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_one_dynamic_graph_serves_every_size(npu):
     def function(x, n):
@@ -35,6 +37,7 @@ def test_one_dynamic_graph_serves_every_size(npu):
     assert (counted.graphs_compiled, counted.graph_runs) == (1, 2)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("mode", ["static", "dynamic", "ref_data"])
 def test_mutated_inputs_are_written_back(npu, mode):
     def function(total, strided, x):
@@ -54,6 +57,7 @@ def test_mutated_inputs_are_written_back(npu, mode):
         assert_close(on_npu, on_cpu)
 
 
+@pytest.mark.compiles
 def test_a_vendor_ref_op_updates_its_input(npu):
     @compiled
     def store(cache, positions, rows):
@@ -64,6 +68,7 @@ def test_a_vendor_ref_op_updates_its_input(npu):
     assert cache.tolist() == [[0, 0], [0, 0], [1, 1]]
 
 
+@pytest.mark.compiles
 def test_frozen_parameters_are_read_at_their_address(npu):
     config = torchair.CompilerConfig()
     config.experimental_config.frozen_parameter = True
@@ -74,6 +79,7 @@ def test_frozen_parameters_are_read_at_their_address(npu):
         layer.weight.add_(1)
 
 
+@pytest.mark.compiles
 def test_host_and_empty_tensors_are_inputs_too(npu):
     def function(x, scale, empty):
         return torch.cat([x * scale, empty]), empty + 1
@@ -82,6 +88,7 @@ def test_host_and_empty_tensors_are_inputs_too(npu):
     assert_close(compiled(function)(x.to(npu), scale, empty.to(npu)), function(x, scale, empty))
 
 
+@pytest.mark.compiles
 def test_the_callers_autocast_does_not_reach_the_graphs_arithmetic(npu):
     x = torch.randn(4, 4)
     with torch.autocast("cpu", torch.bfloat16):
@@ -89,6 +96,7 @@ def test_the_callers_autocast_does_not_reach_the_graphs_arithmetic(npu):
     assert_close(product, x @ x)
 
 
+@pytest.mark.processes
 @pytest.mark.simulator
 def test_dropout_drops_the_same_elements_in_backward():
     # In a new process: torch_npu's Inductor backend replaces the fake kernel that torchair needs.
@@ -117,6 +125,8 @@ def op_with_converter(name, converter):
     return lambda x: op(x)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_custom_op_finds_an_ops_definition(npu):
     def converter(x):
         tripled = torchair.ge.custom_op("Muls", x, 3.0)
@@ -141,6 +151,7 @@ def test_the_compatibility_check_answers_from_the_definitions():
     assert "no definition of the GE op NoSuchOp" in check("NoSuchOp", (), ())
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_an_op_with_no_row_is_named_at_every_call(npu):
     graph = compiled(lambda x: F.mish(F.hardswish(x)))
@@ -149,6 +160,8 @@ def test_an_op_with_no_row_is_named_at_every_call(npu):
             graph(torch.ones(2, device=npu))
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_the_rest_of_the_engine_raises(npu, tmp_path):
     layer, x = torch.nn.Linear(2, 2).to(npu), torch.ones(1, 2, device=npu)
@@ -164,11 +177,13 @@ def test_the_rest_of_the_engine_raises(npu, tmp_path):
 class TestVendorFaultsStayVisible:
     """The simulator must not mend torchair. test_ge_models.py shows the ways around these."""
 
+    @pytest.mark.compiles
     def test_converters_that_only_raise(self, npu):
         x = torch.ones(2, device=npu)
         with pytest.raises(RuntimeError, match=r"silu_backward.* is not implemented"):
             compiled(lambda x: aten.silu_backward(x, x))(x)
 
+    @pytest.mark.compiles
     def test_matmul_backward_does_not_sum_over_the_batch(self, npu):
         weight = torch.ones(4, 3, device=npu, requires_grad=True)
         y = compiled(lambda x, weight: x @ weight)(
@@ -177,17 +192,20 @@ class TestVendorFaultsStayVisible:
         with pytest.raises(RuntimeError, match=r"as float32\[4, 3\], but is float32\[2, 4, 3\]"):
             y.sum().backward()
 
+    @pytest.mark.compiles
     def test_select_backward_leaves_the_other_elements_unwritten(self, npu):
         x = torch.ones(2, device=npu)
         gradient = compiled(lambda x: aten.select_backward(x, [2, 2], 0, 1))(x).cpu()
         assert gradient[0].isnan().all()
         assert gradient[1].tolist() == [1, 1]
 
+    @pytest.mark.compiles
     def test_training_batch_norm_swaps_its_running_and_batch_statistics(self, npu):
         norm, x = torch.nn.BatchNorm2d(2).to(npu), torch.randn(3, 2, 4, 4)
         compiled(norm)(x.to(npu))
         assert_close(norm.running_mean, x.mean((0, 2, 3)))  # it should be a tenth of that
 
+    @pytest.mark.compiles
     def test_gelu_is_always_the_tanh_form(self, npu):
         x = torch.linspace(-3, 3, 13)
         assert_close(compiled(lambda x: F.gelu(x))(x.to(npu)), F.gelu(x, approximate="tanh"))

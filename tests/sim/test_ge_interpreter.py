@@ -326,6 +326,8 @@ def test_every_row_has_a_case():
     assert ordinary == op_types(CONVERTED, BUILT, RANDOM)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_rows_compute_what_torchairs_converters_mean(npu):
     def all_cases(t):
         return {names: case(t) for names, case in CONVERTED.items()}
@@ -357,6 +359,8 @@ def test_rows_compute_what_their_definitions_say(names):
     assert op_types([names]) <= launched(counted)
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 def test_random_rows_follow_their_distributions_and_the_seed(npu):
     @torch.compile(backend=torchair.get_npu_backend(), fullgraph=True)
     def draw(x):

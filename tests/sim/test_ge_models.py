@@ -124,6 +124,7 @@ def moved(batch, device):
     return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     ("make_model", "dtype", "dynamic"),
     [
@@ -133,7 +134,7 @@ def moved(batch, device):
         (bert, torch.bfloat16, False),
         (resnet, torch.float32, False),
         (resnet, torch.bfloat16, False),
-        (frozen_resnet, torch.float32, False),
+        (frozen_resnet, torch.float32, True),
         (frozen_resnet, torch.bfloat16, False),
         (gemma2, torch.bfloat16, False),
         (t5, torch.float32, False),
@@ -160,6 +161,7 @@ def test_a_training_step_matches_the_cpu(npu, make_model, dtype, dynamic):
             assert_close(mine.cpu(), right, dtype)
 
 
+@pytest.mark.compiles
 @torch.no_grad()
 def test_a_resnet_infers_wholly_in_bfloat16(npu):
     reference = frozen_resnet().bfloat16()
@@ -168,6 +170,7 @@ def test_a_resnet_infers_wholly_in_bfloat16(npu):
     assert_close(actual.logits.cpu(), reference(images).logits)
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 @torch.no_grad()
 def test_a_llama_decodes_from_a_static_cache_in_one_graph(npu):

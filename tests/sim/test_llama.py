@@ -36,6 +36,7 @@ def test_llama_trains_and_generates_as_on_the_cpu(npu, attention):
         assert_close(actual.cpu(), expected)
 
 
+@pytest.mark.compiles
 def test_llama_trains_under_inductor(npu):
     on_cpu, ids = llama("sdpa", layers=1), torch.randint(1, 99, (2, 12))
     on_npu = copy.deepcopy(on_cpu).to(npu)
@@ -45,6 +46,7 @@ def test_llama_trains_under_inductor(npu):
         assert_close(actual.grad.cpu(), expected.grad)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inductor_handles_mutation_views_and_changes_of_layout(npu, dynamic):
     def step(x, cache, position):
@@ -63,6 +65,7 @@ def test_inductor_handles_mutation_views_and_changes_of_layout(npu, dynamic):
             assert actual.stride() == expected.stride()
 
 
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_inductor_sends_each_op_to_its_kernel(npu):
     compiled, x = torch.compile(lambda x: x.sin().exp().sum()), torch.ones(8, device=npu)

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.simulator
 COMMAND = (Path(sys.executable).with_name("npu-ext"), "sim")
 
 
+@pytest.mark.processes
 def test_it_starts_only_when_asked_says_so_once_and_builds_into_the_cache(tmp_path):
     code = """
         import os, sys
@@ -32,6 +33,7 @@ def test_it_starts_only_when_asked_says_so_once_and_builds_into_the_cache(tmp_pa
     assert len(list(tmp_path.glob("kernels/*.so"))) == 8
 
 
+@pytest.mark.processes
 def test_the_command_runs_an_unchanged_script_and_its_children(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.site_ran = True")
     (tmp_path / "test_child.py").write_text(
@@ -53,6 +55,7 @@ def test_the_command_runs_an_unchanged_script_and_its_children(tmp_path):
     assert done.stderr.count("simulated Ascend") == 1
 
 
+@pytest.mark.processes
 def test_the_command_runs_a_module_that_imports_torchair_first(tmp_path):
     (tmp_path / "first.py").write_text(
         "import torchair, torch, torch.distributed as dist\n"
@@ -75,13 +78,13 @@ def test_a_missing_or_unknown_torch_npu_says_what_to_install(monkeypatch, versio
         return version
 
     monkeypatch.setattr(metadata, "version", installed)
-    monkeypatch.setattr(start, "_enabled", False)
+    monkeypatch.setattr("torch_npu_ext.sim.state.is_enabled", False)
     with pytest.raises(RuntimeError, match=rf'{message}.*pip install "\.\[npu\]"'):
         start.enable()
 
 
 def test_it_refuses_after_torch_npu_off_linux_and_beside_an_installed_cann(monkeypatch, tmp_path):
-    monkeypatch.setattr(start, "_enabled", False)
+    monkeypatch.setattr("torch_npu_ext.sim.state.is_enabled", False)
     with pytest.raises(RuntimeError, match="torch_npu is already imported"):
         start.enable()
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
@@ -92,6 +95,8 @@ def test_it_refuses_after_torch_npu_off_linux_and_beside_an_installed_cann(monke
         start.enable()
 
 
+@pytest.mark.quick
+@pytest.mark.processes
 def test_the_command_refuses_where_canns_library_loads(tmp_path):
     build = ["g++", "-shared", "-xc++", "-", "-o", tmp_path / "libascendcl.so"]
     subprocess.run(build, input=b"", check=True)

@@ -62,7 +62,7 @@ def attention(npu):
     return Worker(npu, mode=1)
 
 
-@pytest.fixture(params=["eager", "graph"])
+@pytest.fixture(params=["eager", pytest.param("graph", marks=pytest.mark.compiles)])
 def run(request):
     def call(function, *inputs):
         if request.param == "graph":
@@ -329,6 +329,7 @@ def test_combine_can_do_the_schedulers_work(attention):
     assert attention.info.cpu().sum((1, 2)).tolist() == [0, BS * S, BS * S]
 
 
+@pytest.mark.compiles
 def test_torchair_drops_need_schedule_from_combine(npu, attention):
     scales, stale = fill_with_results(attention, torch.float16, micro_batch=M - 1)
     attention.info.fill_(1)

@@ -66,6 +66,7 @@ def fusion(q, k, v, mask, pse=None):
     return ops.npu_fusion_attention(q, k, v, N, "BNSD", pse=pse, atten_mask=mask, scale=SCALE)[:3]
 
 
+@pytest.mark.compiles
 def test_the_bundled_converter_runs_the_forward_but_drops_its_bias(npu):
     q, k, v, bias = make_inputs()
     out, row_max, row_sum = graph_mode(fusion)(*(x.to(npu) for x in (q, k, v, ~VISIBLE, bias)))
@@ -74,6 +75,8 @@ def test_the_bundled_converter_runs_the_forward_but_drops_its_bias(npu):
     assert_near(row_max + row_sum.log(), expected_lse.expand(-1, -1, -1, 8))
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_float32_is_refused_in_a_graph(npu):
     q, k, v, _ = (x.float().to(npu) for x in make_inputs())
@@ -81,6 +84,8 @@ def test_float32_is_refused_in_a_graph(npu):
         graph_mode(fusion)(q, k, v, (~VISIBLE).to(npu))
 
 
+@pytest.mark.quick
+@pytest.mark.compiles
 @pytest.mark.simulator
 def test_forward_and_backward_with_a_bias(npu):
     *qkv, bias = make_inputs()
@@ -101,6 +106,7 @@ def test_forward_and_backward_with_a_bias(npu):
     assert counted.score_pairs == 2 * B * N * VISIBLE.sum()
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inference_passes_bias_mask_and_key_lengths(npu, dynamic):
     def attend(q, k, v, bias, mask):
@@ -117,6 +123,7 @@ def test_inference_passes_bias_mask_and_key_lengths(npu, dynamic):
         assert_near(actual, wanted)
 
 
+@pytest.mark.compiles
 def test_inference_v2_is_the_same_in_eager_and_in_a_graph(npu):
     def attend(q, k, v, mask):
         settings = {"num_query_heads": N, "num_key_value_heads": 2, "input_layout": "BNSD"}

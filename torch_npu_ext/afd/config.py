@@ -3,38 +3,25 @@
 import dataclasses
 import os
 
-import torch
-
 from torch_npu_ext.afd.layout import Layout
-from torch_npu_ext.meta.exchange import HALVES
-from torch_npu_ext.meta.npu_limits import broken_limits
-from torch_npu_ext.meta.schedule_context import LOWEST_EMPTY_ID
-from torch_npu_ext.meta.sends import SCALE_ALIGNMENT
+from torch_npu_ext.afd.sizes import Sizes
+from torch_npu_ext.meta.afd.exchange import HALVES
+from torch_npu_ext.meta.afd.npu_limits import broken_limits
+from torch_npu_ext.meta.afd.schedule_context import LOWEST_EMPTY_ID
+from torch_npu_ext.meta.afd.sends import SCALE_ALIGNMENT
 
 _LARGEST_COUNT = 2**24
 _DEFAULT_HCCL_BUFFER_MB = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Sizes):
     """The first `attention_ranks` ranks of the process group run attention, the rest experts.
 
     `experts` counts one layer's routed experts. `batch_size` is the most tokens in one micro-batch,
     and `micro_batches` how many of them each attention rank can have under way. Tokens travel as
     `dtype`, or on the way out as int8 with one scale each if `quantize` is set.
     """
-
-    hidden_size: int
-    experts: int
-    top_k: int
-    batch_size: int
-    layers: int = 1
-    shared_expert: bool = False
-    attention_ranks: int = 1
-    ffn_ranks: int = 1
-    micro_batches: int = 1
-    dtype: torch.dtype = torch.bfloat16
-    quantize: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -58,20 +45,6 @@ class Config:
         if self.batch_size * layout.slots >= 2**31:
             self._refuse("batch_size", "times the slots of a token it must be below 2**31")
 
-    def experts_of(self, rank: int) -> tuple[int, ...]:
-        """This rank's experts in every layer, ascending. An attention rank has none.
-
-        The number `experts` stands for the shared expert, of which several ranks may hold a copy.
-        """
-        ranks = self.attention_ranks + self.ffn_ranks
-        if not 0 <= rank < ranks:
-            raise ValueError(f"Config.experts_of: rank is {rank}, but there are {ranks} ranks.")
-        if (index := rank - self.attention_ranks) < 0:
-            return ()
-        first, end = (self.experts * part // self.ffn_ranks for part in (index, index + 1))
-        has_shared = self.shared_expert and index < self.attention_ranks
-        return (*range(first, end), *[self.experts] * has_shared)
-
     def check_npu(self) -> list[str]:
         """A sentence for each limit of the NPU that this breaks. Empty if the exchange fits."""
         layout = Layout(self)
@@ -81,11 +54,10 @@ class Config:
         values["layers times experts on one FFN rank"] = layout.most_local_ids
         broken = broken_limits(values)
         setting = os.environ.get("HCCL_BUFFSIZE", str(_DEFAULT_HCCL_BUFFER_MB))
+        size = max(map(layout.window_bytes, (0, self.attention_ranks)))
         if not setting.isdecimal():
             broken.append(f"HCCL_BUFFSIZE is {setting!r}, but it must be a number of MB")
-        elif (size := max(map(layout.window_bytes, (0, self.attention_ranks)))) > int(
-            setting
-        ) << 20:
+        elif size > int(setting) << 20:
             broken.append(f"a window takes {size} bytes, but HCCL_BUFFSIZE is {setting} MB")
         return broken
 

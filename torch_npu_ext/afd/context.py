@@ -4,10 +4,10 @@ import dataclasses
 
 from torch import Tensor
 
-from torch_npu_ext._torch_private import never_compiled
-from torch_npu_ext.cpu.afd_registry import context_bytes, is_stopped_by_its_holder
-from torch_npu_ext.meta.schedule_context import ContextFields, decode
-from torch_npu_ext.meta.schedulers import check_context_tensor
+from torch_npu_ext.afd_runtime.cpu.registry import context_bytes, is_stopped_by_its_holder
+from torch_npu_ext.compat.tracing import never_compiled
+from torch_npu_ext.meta.afd.schedule_context import ContextFields, decode
+from torch_npu_ext.meta.afd.schedulers import check_context_tensor
 
 
 @never_compiled

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.engine import Batch, Engine, Place, refuse_expert
-from torch_npu_ext.cpu import afd_calls
-from torch_npu_ext.cpu.afd_calls import (
+from torch_npu_ext.afd_runtime.cpu import structs
+from torch_npu_ext.afd_runtime.cpu.library import DONE, PENDING
+from torch_npu_ext.afd_runtime.cpu.registry import context_bytes, find_registration
+from torch_npu_ext.afd_runtime.cpu.schedulers import missing_slots
+from torch_npu_ext.afd_runtime.cpu.structs import (
     ARRIVAL_BYTES,
     COUNT_BYTES,
     RESULT_ROUTE_BYTES,
     TOKEN_ROUTE_BYTES,
     Scratch,
 )
-from torch_npu_ext.cpu.afd_library import DONE, PENDING
-from torch_npu_ext.cpu.afd_registry import context_bytes, find_registration
-from torch_npu_ext.cpu.afd_waiting import timed_out, wait
-from torch_npu_ext.cpu.schedulers import missing_slots
-from torch_npu_ext.meta.receives import SCALE_BYTES, TOKEN_DTYPES
-from torch_npu_ext.meta.schedule_context import ATTENTION, FFN, WORD_BYTES, Side, aligned
-from torch_npu_ext.transport.delivery import Delivery, rows_by_rank
+from torch_npu_ext.afd_runtime.cpu.waiting import timed_out, wait
+from torch_npu_ext.afd_runtime.transport.delivery import Delivery, rows_by_rank
+from torch_npu_ext.meta.afd.receives import SCALE_BYTES, TOKEN_DTYPES
+from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, WORD_BYTES, Side
 
 _CPU = torch.device("cpu")
 
@@ -69,12 +69,10 @@ class DirectSender(_End):
             Scratch(TOKEN_ROUTE_BYTES * slots),
             Scratch(hidden + SCALE_BYTES),
         )
-        record_bytes = WORD_BYTES * layout.records_shape[2]
-        rows_start = aligned(config.attention_ranks * config.micro_batches * record_bytes)
+        theirs, own = layout.ffn_window, layout.attention_window
         self._sends, self._combines = [], []
         for micro_batch in range(config.micro_batches):
-            record = rank * config.micro_batches + micro_batch
-            send = afd_calls.TokenSend(
+            send = structs.TokenSend(
                 is_bfloat16=is_bfloat16,
                 hidden=hidden,
                 batch=config.batch_size,
@@ -84,19 +82,19 @@ class DirectSender(_End):
                 table_width=self._tables.shape[-1],
                 world_size=layout.world_size,
                 session=rank,
-                record_offset=record * record_bytes,
-                rows_offset=rows_start + record * slots * layout.ffn_row_bytes,
-                row_stride=layout.ffn_row_bytes,
+                record_offset=theirs.record_offset(rank, micro_batch),
+                rows_offset=theirs.rows_offset(rank, micro_batch),
+                row_stride=theirs.row_stride,
                 routes=self._routes.address,
                 rows_to=self._rows_to.address,
-                own_flags=fields.token_info_buf + WORD_BYTES * micro_batch * slots,
+                own_flags=fields.token_info_buf + own.flags_offset(micro_batch),
                 quantised=self._quantised.address if config.quantize else 0,
                 scale_offset=hidden,
                 shares_rows=True,
             )
-            combine = afd_calls.Combine(
+            combine = structs.Combine(
                 memory=self._registration.memory_address,
-                rows=fields.token_data_buf + micro_batch * slots * 2 * hidden,
+                rows=fields.token_info_buf + own.rows_offset(micro_batch),
                 context=self._context,
                 is_bfloat16=is_bfloat16,
                 hidden=hidden,
@@ -158,7 +156,7 @@ class DirectServer(_End):
         self._scratch = [*map(Scratch, sizes), Scratch(RESULT_ROUTE_BYTES * most_rows)]
         row_count, next_row, arrived, routes = (scratch.address for scratch in self._scratch)
         sessions, micro_batches, tokens, slots = (origin.address for origin in self._origins)
-        self._batching = afd_calls.Batching(
+        self._batching = structs.Batching(
             memory=self._registration.memory_address,
             rows=fields.token_data_buf,
             row_stride=layout.ffn_row_bytes,
@@ -178,15 +176,15 @@ class DirectServer(_End):
             arrived=arrived,
             shares_rows=True,
         )
-        self._send = afd_calls.ResultSend(
+        self._send = structs.ResultSend(
             row_bytes=result_bytes,
             session_count=config.attention_ranks,
             micro_batches=config.micro_batches,
             batch=config.batch_size,
             slots=layout.slots,
             world_size=layout.world_size,
-            rows_offset=aligned(WORD_BYTES * config.micro_batches * self._registration.slots),
-            row_stride=result_bytes,
+            rows_offset=layout.attention_window.rows_offset(0),
+            row_stride=layout.attention_window.row_stride,
             routes=routes,
             rows_to=self._rows_to.address,
             folded=config.micro_batches,

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn, Protocol
 from torch import Tensor
 
 from torch_npu_ext.afd.layout import Layout
-from torch_npu_ext.transport.group import WindowGroup
+from torch_npu_ext.afd_runtime.transport.group import WindowGroup
 
 
 class Place(NamedTuple):

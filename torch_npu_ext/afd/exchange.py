@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torch_npu_ext.ops import exchange as ops
+from torch_npu_ext.ops.afd import exchange as ops
 
 
 def attention_to_ffn(

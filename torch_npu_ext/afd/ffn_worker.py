@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext._torch_private import never_compiled
 from torch_npu_ext.afd.config import Config
 from torch_npu_ext.afd.engine import Engine
 from torch_npu_ext.afd.worker import Worker
+from torch_npu_ext.compat.tracing import never_compiled
 
 Experts = Callable[[Tensor, dict[int, int], int], Tensor]
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from torch_npu_ext.afd.context import read_context
 from torch_npu_ext.afd.holder_arguments import HOLDER, checked_group, checked_sizes, checked_window
-from torch_npu_ext.cpu.afd_registry import Registration
-from torch_npu_ext.meta.schedule_context import info_string
-from torch_npu_ext.npu.afd_holder import NpuHolder
-from torch_npu_ext.transport.group import WindowGroup
-from torch_npu_ext.transport.peer import HolderSizes
+from torch_npu_ext.afd_runtime.cpu.registry import Registration
+from torch_npu_ext.afd_runtime.npu.holder import NpuHolder
+from torch_npu_ext.afd_runtime.transport.group import WindowGroup
+from torch_npu_ext.afd_runtime.transport.peer import HolderSizes
+from torch_npu_ext.meta.afd.schedule_context import info_string
 
 
 class ScheduleContextHolder:
@@ -70,7 +70,13 @@ class ScheduleContextHolder:
                     sizes, window.address, window.size, window.storage, group
                 )
             else:
-                self._owner = NpuHolder(sizes, *window)
+                self._owner = NpuHolder(
+                    sizes,
+                    window=window.address,
+                    window_bytes=window.size,
+                    storage=window.storage,
+                    device=window.device,
+                )
         if group is not None:
             group.announce(HolderSizes(*(getattr(sizes, name) for name in HolderSizes._fields)))
 

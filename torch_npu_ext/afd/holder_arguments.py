@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu_ext.meta import schedule_context as layout
-from torch_npu_ext.meta.schedule_context import ALIGNMENT, WORD_BYTES, ContextFields
-from torch_npu_ext.meta.schedulers import DEVICES, refuse
-from torch_npu_ext.transport.group import WindowGroup, group_around
+from torch_npu_ext.afd_runtime.transport.group import WindowGroup, group_around
+from torch_npu_ext.meta.afd import schedule_context as layout
+from torch_npu_ext.meta.afd.schedule_context import ALIGNMENT, WORD_BYTES, ContextFields
+from torch_npu_ext.meta.afd.schedulers import DEVICES, refuse
 
 HOLDER = "ScheduleContextHolder"
 

@@ -11,22 +11,19 @@ Three choices keep the vendor's ops away from their pitfalls, on any device:
   one more slot.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from torch_npu_ext.meta import schedule_context as context
-from torch_npu_ext.meta.receives import INT8_TOKENS, TOKEN_DTYPES
-from torch_npu_ext.meta.schedule_context import ATTENTION, FFN, ContextFields, aligned
-from torch_npu_ext.meta.sends import NPU_INT8_SURPLUS
-
-if TYPE_CHECKING:
-    from torch_npu_ext.afd.config import Config
+from torch_npu_ext.afd.sizes import Sizes
+from torch_npu_ext.meta.afd import schedule_context as context
+from torch_npu_ext.meta.afd.receives import INT8_TOKENS, TOKEN_DTYPES
+from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, ContextFields, aligned
+from torch_npu_ext.meta.afd.sends import NPU_INT8_SURPLUS
+from torch_npu_ext.meta.afd.windows import AttentionWindow, FfnWindow
 
 
 class Layout:
-    def __init__(self, config: "Config") -> None:
+    def __init__(self, config: Sizes) -> None:
         self.config, hidden = config, config.hidden_size
         self.world_size = config.attention_ranks + config.ffn_ranks
         self.slots = config.top_k + 1
@@ -40,6 +37,17 @@ class Layout:
         self.records_shape = [*records, context.RECORD_HEAD_WORDS + config.batch_size * self.slots]
         row_elements = self.ffn_row_bytes // TOKEN_DTYPES[self.token_dtype].itemsize
         self.tokens_shape = [*records, config.batch_size, self.slots, row_elements]
+        self.ffn_window = FfnWindow(
+            sessions=config.attention_ranks,
+            micro_batches=config.micro_batches,
+            slots=config.batch_size * self.slots,
+            row_stride=self.ffn_row_bytes,
+        )
+        self.attention_window = AttentionWindow(
+            micro_batches=config.micro_batches,
+            slots=config.batch_size * self.slots,
+            row_stride=2 * hidden,
+        )
 
     def local_ids(self, rank: int) -> int:
         """How many an FFN rank has. They go by layer, then by expert; the filler's is the last."""
@@ -66,19 +74,16 @@ class Layout:
         )
 
     def window_bytes(self, rank: int) -> int:
-        sizes = self.holder_sizes(rank)
-        rows = sizes.micro_batch_num * sizes.micro_batch_size * self.slots
-        if sizes.schedule_mode == FFN.mode:
-            data_bytes = sizes.session_num * rows * self.ffn_row_bytes
-        else:
-            data_bytes = rows * 2 * self.config.hidden_size
-        return aligned(context.token_info_bytes(sizes)) + aligned(data_bytes)
+        is_ffn = rank >= self.config.attention_ranks
+        window = self.ffn_window if is_ffn else self.attention_window
+        return aligned(window.bytes_needed(window.row_stride))
 
     def expert_rank_tables(self, attention_rank: int) -> Tensor:
         """[layers, 1, experts + 1, 3]. The shared expert has one replica: this rank's."""
         config = self.config
         shared_rank = config.attention_ranks + attention_rank % config.ffn_ranks
-        first_layer, step = [], []  # step: from a local id to that of the next layer
+        # An expert's step leads from its entry for one layer to its entry for the next.
+        first_layer, step = [], []
         for rank in range(config.attention_ranks, self.world_size):
             own = config.experts_of(rank)
             for local_id in (i for i, expert in enumerate(own) if expert < config.experts):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_npu_ext.ops import schedulers as ops
+from torch_npu_ext.ops.afd import schedulers as ops
 
 
 def attention_worker_scheduler_(input: Tensor, *, timeout_s: float | None = None) -> Tensor:

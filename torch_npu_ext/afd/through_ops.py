@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.engine import Batch, Engine, Place, refuse_expert
-from torch_npu_ext.meta.schedule_context import READY, WORD_BYTES
-from torch_npu_ext.meta.sends import INT8_MODE
-from torch_npu_ext.ops import exchange as ops
-from torch_npu_ext.ops.schedulers import attention_worker_scheduler_, ffn_worker_scheduler_
+from torch_npu_ext.meta.afd.schedule_context import READY
+from torch_npu_ext.meta.afd.sends import INT8_MODE
+from torch_npu_ext.ops.afd import exchange as ops
+from torch_npu_ext.ops.afd.schedulers import attention_worker_scheduler_, ffn_worker_scheduler_
 
 
 def _schedule(scheduler: Any, context: Tensor, timeout_s: float | None) -> None:
     scheduler(context, timeout_s=timeout_s)
-    if not context.is_cpu:  # only then can the host tell a stop from an arrival
+    if not context.is_cpu:  # The host can tell a stop from an arrival only once the op is done.
         torch.get_device_module(context.device).current_stream(context.device).synchronize()
 
 
@@ -36,7 +36,7 @@ class OpsSender:
         self._ids = torch.zeros(1, batch, config.top_k, dtype=torch.int32, device=device)
         self._mask = torch.zeros(1, batch, dtype=torch.bool, device=device)
         self._positions = torch.arange(batch, device=device)[None]
-        flags = self._group.window[: WORD_BYTES * config.micro_batches * batch * self._layout.slots]
+        flags = self._group.window[: self._layout.attention_window.table_bytes]
         self._flags = flags.view(torch.int32).view(self._layout.flags_shape)
 
     def route(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> None:
@@ -55,9 +55,18 @@ class OpsSender:
         # The device sets the padding's flags too, but perhaps in the communicator's default window.
         self._flags[micro_batch, tokens:].fill_(READY)
         ops.attention_to_ffn(
-            *(self._x, self._session, self._micro_batch_ids[micro_batch], self._layer_zero),
-            *(self._ids, self._tables[layer], self._group.name, layout.world_size),
-            *(layout.records_shape, layout.tokens_shape, layout.flags_shape, layout.config.experts),
+            x=self._x,
+            session_id=self._session,
+            micro_batch_id=self._micro_batch_ids[micro_batch],
+            layer_id=self._layer_zero,
+            expert_ids=self._ids,
+            expert_rank_table=self._tables[layer],
+            group=self._group.name,
+            world_size=layout.world_size,
+            ffn_token_info_table_shape=layout.records_shape,
+            ffn_token_data_shape=layout.tokens_shape,
+            attn_token_info_table_shape=layout.flags_shape,
+            moe_expert_num=layout.config.experts,
             active_mask=self._mask,
             quant_mode=INT8_MODE if layout.config.quantize else 0,
             sync_flag=1,
@@ -95,9 +104,18 @@ class OpsServer:
 
     def answer(self, results: Tensor, rows: slice) -> None:
         count = results.new_full([1], results.shape[0], dtype=torch.int64)
+        sessions, micro_batches, tokens, slots = (origin[rows] for origin in self._origins)
         ops.ffn_to_attention(
-            *(results, *(origin[rows] for origin in self._origins), count, self._group.name),
-            *(self._layout.world_size, self._layout.flags_shape, self._layout.results_shape),
+            x=results,
+            session_ids=sessions,
+            micro_batch_ids=micro_batches,
+            token_ids=tokens,
+            expert_offsets=slots,
+            actual_token_num=count,
+            group=self._group.name,
+            world_size=self._layout.world_size,
+            token_info_table_shape=self._layout.flags_shape,
+            token_data_shape=self._layout.results_shape,
         )
 
 

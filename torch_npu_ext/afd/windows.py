@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.cpu.afd_library import library
-from torch_npu_ext.transport.group import WindowGroup
-from torch_npu_ext.transport.meeting import Meeting
-from torch_npu_ext.transport.opening import open_group
+from torch_npu_ext.afd_runtime.cpu.library import library
+from torch_npu_ext.afd_runtime.transport.group import WindowGroup
+from torch_npu_ext.afd_runtime.transport.meeting import Meeting
+from torch_npu_ext.afd_runtime.transport.opening import open_group
 
 
 class Windows:

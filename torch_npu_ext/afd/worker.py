@@ -14,9 +14,9 @@ from torch_npu_ext.afd.engine import Engine, Place
 from torch_npu_ext.afd.holder import create_schedule_context_holder
 from torch_npu_ext.afd.layout import Layout
 from torch_npu_ext.afd.windows import failure_in, join
-from torch_npu_ext.meta.schedule_context import COMMON
-from torch_npu_ext.transport.meeting import Meeting
-from torch_npu_ext.transport.opening import device_type
+from torch_npu_ext.afd_runtime.transport.meeting import Meeting
+from torch_npu_ext.afd_runtime.transport.opening import device_type
+from torch_npu_ext.meta.afd.schedule_context import COMMON
 
 Self = TypeVar("Self", bound="Worker")
 Result = TypeVar("Result")

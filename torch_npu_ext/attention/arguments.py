@@ -9,17 +9,19 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from torch_npu_ext.attention.marks import mark_of
-from torch_npu_ext.meta.captures import check_plain
-from torch_npu_ext.meta.flex_attention import check_rank
+from torch_npu_ext.meta.attention.captures import check_plain
+from torch_npu_ext.meta.attention.flex_attention import check_rank
 from torch_npu_ext.mods.tracer import Mod
-from torch_npu_ext.ops.routes import AUTO
+from torch_npu_ext.ops.attention.routes import AUTO
+from torch_npu_ext.ops.library import autocast_input
 
 # torch's other options are in capitals, and any may have a prefix.
 _TORCH_LOWERCASE_OPTIONS = (
     *("num_warps", "num_stages", "kpack", "matrix_instr_nonkdim", "waves_per_eu"),
     *("num_consumer_groups", "num_buffers_warp_spec"),
 )
-_SCALE_TYPES = (float, numbers.Real, torch.SymInt, torch.SymFloat)  # the quickest test first
+# float is also a Real, but testing for it first is quicker.
+_SCALE_TYPES = (float, numbers.Real, torch.SymInt, torch.SymFloat)
 
 
 class Operands(NamedTuple):
@@ -33,11 +35,22 @@ class Operands(NamedTuple):
     ignores_row_max: bool
     mark: str
 
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        batches, heads, queries, _ = self.query.shape
+        return batches, heads, queries, self.key.shape[2]
+
+    def autocast(self) -> "Operands":
+        """As the op's autocast rule would leave them."""
+        query, key, value = map(autocast_input, (self.query, self.key, self.value))
+        return self._replace(query=query, key=key, value=value)
+
 
 def prepare(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    *,
     block_mask: BlockMask | None,
     scale: float | None,
     enable_gqa: bool,
@@ -68,9 +81,17 @@ def prepare(
     # As in torch, a masked call may share one batch entry of keys, such as a paged cache.
     if mask_mod is not None and key.shape[0] == 1 == value.shape[0] and query.shape[0] != 1:
         key, value = (t.expand(query.shape[0], -1, -1, -1) for t in (key, value))
-    ignores_row_max = return_aux is None or not return_aux.max_scores
-    settings = (scale, _route(kernel_options), ignores_row_max, mark)
-    return mask_mod, Operands(query, key, value, lists, grid, *settings)
+    return mask_mod, Operands(
+        query=query,
+        key=key,
+        value=value,
+        block_lists=lists,
+        block_grid=grid,
+        scale=scale,
+        route=_route(kernel_options),
+        ignores_row_max=return_aux is None or not return_aux.max_scores,
+        mark=mark,
+    )
 
 
 def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> None:

@@ -6,22 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from torch_npu_ext import _torch_private
 from torch_npu_ext._warnings import warn_once
-from torch_npu_ext.attention.dynamo import CallWithMods, call_traced
 from torch_npu_ext.attention.marks import set_mark
-from torch_npu_ext.meta.block_lists import FULL, HIDDEN, PARTIAL, BlockGrid
-from torch_npu_ext.meta.block_states import check_sizes
-from torch_npu_ext.meta.captures import check_plain
-from torch_npu_ext.meta.hints import Hints
-from torch_npu_ext.mods.bands import band_code
+from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
+from torch_npu_ext.compat.torch_flex import set_dq_write_order
+from torch_npu_ext.compat.tracing import has_values, never_compiled
+from torch_npu_ext.meta.attention.block_lists import FULL, HIDDEN, LIST_NAMES, PARTIAL, BlockGrid
+from torch_npu_ext.meta.attention.block_states import MaskSizes, check_sizes
+from torch_npu_ext.meta.attention.captures import check_plain
+from torch_npu_ext.meta.attention.hints import Hints, band_code
+from torch_npu_ext.mods.bands import band_at_all_lengths
 from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.mods.tracer import Mod, trace
-from torch_npu_ext.ops.block_states import block_states
+from torch_npu_ext.ops.attention.block_states import block_states
 from torch_npu_ext.portable.classify import classify_with
-from torch_npu_ext.portable.python_mods import MappedMod
+from torch_npu_ext.portable.python.mapped_mod import MappedMod
+
+_LIST_FIELDS = (*LIST_NAMES, "q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices")
 
 
 def create_block_mask(
@@ -66,12 +69,12 @@ def create_block_mask(
     if like.device.type == "npu" and not torch.compiler.is_compiling():
         by_query = _with_versions(by_query)
     by_key = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
-    fields: Any = ((Q_LEN, KV_LEN), *by_query, *by_key, block_size, mask_mod)
-    mask = BlockMask(*fields)
+    lists: Any = dict(zip(_LIST_FIELDS, (*by_query, *by_key), strict=True))
+    mask = BlockMask(seq_lengths=(Q_LEN, KV_LEN), BLOCK_SIZE=block_size, mask_mod=mask_mod, **lists)
     if code.dim() > 1:
         set_mark(mask, ",".join([str(number) for number in code.shape[1:]]))
     if compute_dq_write_order:
-        _torch_private.set_dq_write_order(mask, dq_kv_order)
+        set_dq_write_order(mask, dq_kv_order)
     return mask
 
 
@@ -96,7 +99,7 @@ def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return counts, torch.zeros_like(places).scatter(-1, places.long(), columns.expand(places.shape))
 
 
-@_torch_private.never_compiled
+@never_compiled
 def _classify(
     _score_mod: Any, mask_mod: Mod, like: Tensor, sizes: list[int]
 ) -> tuple[Tensor, Tensor]:
@@ -116,13 +119,16 @@ def _classify(
             check_plain("a tensor that a mod captures", tensor)
         if like.device.type != "npu":
             return block_states(like, mods, *captures, sizes), like
-        code = band_code(lower(parse(mods)).mask, captures.ints)
-        hints = Hints(in_graph=not _torch_private.has_values(like))
+        code = band_code(band_at_all_lengths(lower(parse(mods)).mask, captures.ints))
+        hints = Hints(in_graph=not has_values(like))
         carrier = torch.empty_strided((0, *code), (0,) * (1 + len(code)), device="meta")
         return block_states(like, mods, *captures, sizes, str(hints)), carrier
 
-    grid = BlockGrid(*map(int, sizes[2:]))
-    states = like.new_zeros((sizes[0], sizes[1], grid.rows, grid.columns), dtype=torch.uint8)
+    named = MaskSizes(*sizes)
+    grid = BlockGrid(*map(int, named.grid))
+    states = like.new_zeros(
+        (named.batches, named.heads, grid.rows, grid.columns), dtype=torch.uint8
+    )
     if states.numel():
         with torch.no_grad():
             classify_with(MappedMod("mask_mod", mask_mod).over_tile, grid, states)

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from torch_npu_ext import _torch_private
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
-from torch_npu_ext.attention.dynamo import CallWithMods, call_traced
-from torch_npu_ext.meta import flex_attention as meta
-from torch_npu_ext.meta.block_lists import check_list_shapes, fitted_lists
-from torch_npu_ext.meta.captures import check_plain
+from torch_npu_ext.compat.autograd import call_op
+from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
+from torch_npu_ext.compat.tracing import has_values, never_compiled
+from torch_npu_ext.meta.attention import flex_attention as meta
+from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
+from torch_npu_ext.meta.attention.block_lists import check_list_shapes, fitted_lists
+from torch_npu_ext.meta.attention.captures import check_plain
+from torch_npu_ext.meta.attention.hints import parse_mark
+from torch_npu_ext.meta.attention.routes import Plan, has_no_pairs, python_mod_feature
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod, trace
-from torch_npu_ext.ops import flex_attention as ops
-from torch_npu_ext.ops.direct_forward import direct_forward
-from torch_npu_ext.ops.library import autocast_input
-from torch_npu_ext.ops.routes import plan_route
-from torch_npu_ext.portable import python_attention
-from torch_npu_ext.portable.python_attention import PythonCall
+from torch_npu_ext.ops.attention import flex_attention as ops
+from torch_npu_ext.ops.attention.direct_forward import direct_forward
+from torch_npu_ext.ops.attention.routes import Choice, choose
+from torch_npu_ext.portable.python import attention as python_attention
+from torch_npu_ext.portable.python.attention import PythonCall
 
 
 @overload
@@ -81,7 +84,7 @@ def flex_attention(
         scale: `1 / sqrt(D)` by default.
         enable_gqa: Lets `H` be a multiple of `Hkv`.
         return_lse: Returns `(out, lse)`.
-        kernel_options: `{"route": "cpp" | "fused" | "portable"}` forces a route.
+        kernel_options: `{"route": name}` forces a route, such as "fused" or "portable".
         return_aux: Returns `(out, AuxOutput)`.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. In place of `block_mask`.
 
@@ -91,7 +94,15 @@ def flex_attention(
     """
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
-        query, key, value, block_mask, scale, enable_gqa, kernel_options, mask_mod, return_aux
+        query,
+        key,
+        value,
+        block_mask=block_mask,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        kernel_options=kernel_options,
+        mask_mod=mask_mod,
+        return_aux=return_aux,
     )
     only_out = not return_lse and return_aux is None
     if torch.compiler.is_dynamo_compiling():
@@ -101,7 +112,7 @@ def flex_attention(
         results = _attend(score_mod, mask_mod, operands, only_out)
     if only_out:
         return results[0]
-    out, lse, max_scores = results[:3]
+    out, lse, max_scores, *_ = results
     if return_aux is not None:
         return out, AuxOutput(
             lse=lse if return_aux.lse else None,
@@ -110,60 +121,91 @@ def flex_attention(
     return out, lse
 
 
-def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> meta.Arguments:
+def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> Arguments:
     """Raises OutsideClosedSet if the op cannot take these mods."""
     query = operands.query
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
     for tensor in captures.tensors:
         check_plain("a tensor that a mod captures", tensor)
-    arguments = meta.Arguments._make((*operands[:3], mods, *captures, *operands[3:7], ""))
-    if not meta.is_on_npu(query):
+    arguments = Arguments(
+        query=query,
+        key=operands.key,
+        value=operands.value,
+        mods=mods,
+        tensors=captures.tensors,
+        ints=captures.ints,
+        floats=captures.floats,
+        block_lists=operands.block_lists,
+        block_grid=operands.block_grid,
+        scale=operands.scale,
+        route=operands.route,
+    )
+    if not is_on_npu(query):
         return arguments
     return arguments.with_hints(
-        in_graph=not _torch_private.has_values(query),
+        in_graph=not has_values(query),
         ignores_row_max=operands.ignores_row_max,
-        mark=operands.mark,
+        mark=parse_mark(operands.mark) if operands.mark else None,
     )
 
 
 def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> PythonCall:
     """Does for mods outside the closed set what the op does on arrival."""
-    query, key, value = map(autocast_input, operands[:3])
+    operands = operands.autocast()
+    query, key, value = operands.query, operands.key, operands.value
     meta.check_inputs(query, key, value)
     check_list_shapes(operands.block_lists, operands.block_grid, query)
-    lists = fitted_lists(operands.block_lists, operands.block_grid, query.shape[2], key.shape[2])
-    scale = meta.resolved_scale(operands.scale, query.shape[3])
-    return PythonCall(query, key, value, score_mod, mask_mod, lists, scale)
+    return PythonCall(
+        query=query,
+        key=key,
+        value=value,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        lists=fitted_lists(operands.block_lists, operands.block_grid, query.shape[2], key.shape[2]),
+        scale=meta.resolved_scale(operands.scale, query.shape[3]),
+    )
 
 
-@_torch_private.never_compiled
+def choose_for_python(operands: Operands, outside: str) -> Choice:
+    """`outside` says how a mod leaves the closed set."""
+    return choose(
+        operands.query.device.type,
+        operands.route,
+        is_empty=has_no_pairs(operands.extents),
+        features=[python_mod_feature(outside)],
+        plan=lambda route: Plan(f"{outside}, so the Python function runs on strips of queries"),
+    )
+
+
+@never_compiled
 def _attend(
     score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, only_out: bool
 ) -> Sequence[Tensor]:
-    """Begins with out, then unless `only_out` with lse and the maxima."""
+    """The results begin with `out`, and unless `only_out` go on with `lse` and `row_max`."""
     try:
         arguments = op_arguments(score_mod, mask_mod, operands)
     except OutsideClosedSet as error:
         outside = str(error)
     else:
-        return direct_forward(arguments, only_out) or _torch_private.call_op(
-            ops.flex_attention, arguments, arguments.differentiable
+        return direct_forward(arguments, only_out) or call_op(
+            ops.flex_attention, arguments, arguments.all_tensors()
         )
 
     call = python_call(score_mod, mask_mod, operands)
-    device = call.query.device
-    plan_route(device, operands.route, outside).warn_if_unexpected()
-    if any(size == 0 for size in (*call.query.shape[:3], call.key.shape[2])):
+    choose_for_python(operands, outside).warn_if_fallback()
+    if has_no_pairs(operands.extents):
         return _attend(None, None, operands, only_out)
+    device = call.query.device
     has_autocast = torch.amp.is_autocast_available(device.type)
     casting = has_autocast and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext():
         return python_attention.attend(call)
 
 
-@_torch_private.never_compiled
+@never_compiled
 def _attend_traced(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[Tensor, ...]:
-    return tuple(_attend(score_mod, mask_mod, Operands(*values), only_out=False)[:3])
+    out, lse, row_max, *_ = _attend(score_mod, mask_mod, Operands(*values), only_out=False)
+    return out, lse, row_max
 
 
 _TRACED = CallWithMods("npu_ext_flex_attention", _attend_traced)

@@ -1,7 +1,5 @@
 """npu-ext bench"""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,18 +7,19 @@ from typing import Any, TextIO
 import click
 import torch
 from click.core import ParameterSource
-from rich.console import Console
 
-from torch_npu_ext.bench import npu, npu_attention, npu_report, report
-from torch_npu_ext.bench.attention import TOLERANCES, Measurement, Problem, Setup, WrongResult
-from torch_npu_ext.bench.chart import draw_chart, why_no_chart
-from torch_npu_ext.bench.language_model import DEFAULT_MODEL, ModelMissing
-from torch_npu_ext.bench.suites import PHASES, SUITES, Case
-from torch_npu_ext.bench.variants import CPU_VARIANTS, VARIANTS
+from torch_npu_ext.attention.explanation import EAGER, MODES
+from torch_npu_ext.bench.attention import npu_cost, running
+from torch_npu_ext.bench.attention.chart import draw_chart, why_no_chart
+from torch_npu_ext.bench.attention.language_model import DEFAULT_MODEL
+from torch_npu_ext.bench.attention.problem import Setup
+from torch_npu_ext.bench.attention.suites import PHASES, SUITES, Case
+from torch_npu_ext.bench.attention.variants import CPU_VARIANTS, VARIANTS
+from torch_npu_ext.check import device as npu
+from torch_npu_ext.check.reference import TOLERANCES
 from torch_npu_ext.cli.bench_afd import afd
 from torch_npu_ext.cli.bench_models import models
-from torch_npu_ext.cli.device import open_npu
-from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
+from torch_npu_ext.cli.device import open_npu, require_compiler
 
 _POSITIVE = click.IntRange(min=1)
 _DEFAULT = Setup()
@@ -76,14 +75,14 @@ def bench() -> None:
 @click.option(
     "--mode",
     "modes",
-    type=click.Choice(npu.MODES),
+    type=click.Choice(MODES),
     multiple=True,
     help="How ours runs on npu. Repeat it for several.  [default: eager]",
 )
 @click.option(
     "--mask",
     "masks",
-    type=click.Choice(npu_attention.MASKS),
+    type=click.Choice(npu_cost.MASKS),
     multiple=True,
     help="What ours gets on npu: a BlockMask from npu_ext or from torch, or the mask_mod itself. "
     "Repeat it for several.  [default: npu_ext]",
@@ -136,10 +135,7 @@ def attention(
         if form == "markdown":
             raise click.UsageError("--device npu has no --format markdown. Use table, csv or json.")
         measurements, wrong = _on_npu(variants, phase, setup, modes, masks, rounds)
-        if measurements and form == "table":
-            Console(file=output, width=100).print(npu_report.as_table(measurements, setup))
-        elif measurements:
-            _write_records(npu_report.records(measurements, setup), form, output)
+        running.write_npu_table(measurements, setup, form, output)
     else:
         if modes or masks:
             raise click.UsageError(
@@ -153,8 +149,9 @@ def attention(
         else:
             cases = {"": _cases(variants, phase or "forward", model, setup)}
         cases = {name: [_as_asked(c, peers, rounds) for c in own] for name, own in cases.items()}
-        tables, wrong = _on_cpu(cases)
-        _write_tables(tables, form, output)
+        require_compiler("both sides need")
+        tables, wrong = running.on_cpu(cases)
+        running.write_tables(tables, form, output)
         if chart and tables:
             draw_chart(chart, next(iter(tables.values())))
     if wrong:
@@ -198,39 +195,6 @@ def _as_asked(case: Case, peers: Sequence[str], rounds: int | None) -> Case:
     return case._replace(peers=tuple(peers) or case.peers, rounds=rounds or case.rounds)
 
 
-def _on_cpu(suites: dict[str, list[Case]]) -> tuple[dict[str, list[Measurement]], list[str]]:
-    """Each suite's measurements, and a message for each case that failed."""
-    try:
-        host_toolchain()
-    except CompilerMissing as missing:
-        raise click.ClickException(f"both sides need a C++ compiler, but {missing}.") from None
-    tables: dict[str, list[Measurement]] = {}
-    wrong = []
-    for suite, cases in suites.items():
-        for case in cases:
-            click.echo(f"Measuring {case.variant}" + (f" of {suite}" if suite else ""), err=True)
-            try:
-                tables[suite] = [*tables.get(suite, ()), *case.measure()]
-            except (WrongResult, ModelMissing) as error:
-                wrong.append(str(error))
-    return tables, wrong
-
-
-def _write_tables(tables: dict[str, list[Measurement]], form: str, output: TextIO) -> None:
-    if form == "table":
-        for measurements in tables.values():
-            Console(file=output, width=120).print(report.as_table(measurements))
-    elif tables and form == "markdown":
-        output.write("\n".join(map(report.as_markdown, tables.values())))
-    elif tables:
-        rows = [{**row, "suite": name} for name in tables for row in report.records(tables[name])]
-        _write_records(rows, form, output)
-
-
-def _write_records(rows: Sequence[dict[str, Any]], form: str, output: TextIO) -> None:
-    output.write(report.as_csv(rows) if form == "csv" else report.as_json(rows))
-
-
 def _on_npu(
     variants: Sequence[str],
     phase: str | None,
@@ -238,26 +202,15 @@ def _on_npu(
     modes: Sequence[str],
     masks: Sequence[str],
     rounds: int | None,
-) -> tuple[list[npu_attention.NpuMeasurement], list[str]]:
+) -> tuple[list[npu_cost.NpuMeasurement], list[str]]:
     if phase == "first_call":
         raise click.UsageError("--phase first_call times the CPU's builds. Leave out --device npu.")
     if phase in ("block_mask", "model"):
         raise click.UsageError(f"--phase {phase} only runs on the CPU. Leave out --device npu.")
     open_npu()
-    modes = list(dict.fromkeys(modes or [npu.EAGER]))
-    masks = list(dict.fromkeys(masks or [npu_attention.OUR_MASK]))
+    modes = list(dict.fromkeys(modes or [EAGER]))
+    masks = list(dict.fromkeys(masks or [npu_cost.OUR_MASK]))
     for mode in modes:
         if (reason := npu.why_unavailable(mode)) is not None:
             raise click.ClickException(f"--mode {mode}: {reason}")
-    measurements, wrong = [], []
-    for name in dict.fromkeys(variants or VARIANTS):
-        click.echo(f"Measuring {name}", err=True)
-        problem = Problem(name, setup, backward=phase != "forward")
-        ways = itertools.product(modes, masks if problem.variant.mask_mod else masks[:1])
-        ours = [functools.partial(npu_attention.measure_ours, problem, *way) for way in ways]
-        for take in (*ours, functools.partial(npu_attention.measure_torch, problem)):
-            try:
-                measurements.append(take(rounds or 21))
-            except WrongResult as error:
-                wrong.append(str(error))
-    return measurements, wrong
+    return running.on_npu(variants, setup, phase != "forward", modes, masks, rounds or 21)

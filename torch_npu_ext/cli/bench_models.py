@@ -1,26 +1,24 @@
 """npu-ext bench models"""
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from torch_npu_ext import sim
-from torch_npu_ext.bench import npu
 from torch_npu_ext.bench.models import npu_backends
 from torch_npu_ext.bench.models.built_in import BUILT_IN
 from torch_npu_ext.bench.models.chart import check_chart, draw_chart
-from torch_npu_ext.bench.models.job import BadRequest, Job, Outcome, Settings
+from torch_npu_ext.bench.models.job import BadRequest, Job, Settings
 from torch_npu_ext.bench.models.profiling import FEWEST_ITERATIONS
+from torch_npu_ext.bench.models.progress import run_all
 from torch_npu_ext.bench.models.results import ResultFiles
 from torch_npu_ext.bench.models.sources import find_source
 from torch_npu_ext.bench.models.summary import as_table
-from torch_npu_ext.bench.models.supervisor import run_in_subprocess
+from torch_npu_ext.check import device as npu
 
 _DEFAULT = Settings()
 _POSITIVE = click.IntRange(min=1)
@@ -99,7 +97,7 @@ def models(**flags: Any) -> None:
             check_chart(chart, settings)
         jobs = _jobs(flags, settings)
         files = ResultFiles(settings, flags["output"], folder, flags["tag"])
-        outcomes = _run_all(jobs, flags["timeout"], files)
+        outcomes = run_all(jobs, flags["timeout"], files)
     except BadRequest as mistake:
         raise click.UsageError(str(mistake)) from None
     Console(width=None if sys.stdout.isatty() else 140).print(as_table(outcomes, settings))
@@ -210,23 +208,3 @@ def _check_backend(settings: Settings, may_be_users: bool) -> None:
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         usual = sorted({"eager", "aot_eager", "npu", *torch.compiler.list_backends()})
         raise BadRequest(f"--backend {settings.backend} is unknown. Try {', '.join(usual)}.")
-
-
-def _run_all(jobs: Sequence[Job], timeout_s: int, files: ResultFiles) -> list[Outcome]:
-    outcomes = []
-    name = TextColumn("{task.description}", markup=False)
-    with Progress(
-        *(name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
-        console=Console(stderr=True),
-        redirect_stdout=sys.stdout.isatty(),  # it would end up on stderr
-        refresh_per_second=1,  # drawing takes CPU time from the model
-    ) as progress:
-        task = progress.add_task("", total=len(jobs))
-        for job in jobs:
-            progress.update(task, description=job.source.name, refresh=True)
-            print(f"Running {job.source.name} on {job.settings.device_label}", flush=True)
-            outcomes.append(run_in_subprocess(job, timeout_s))
-            files.append(outcomes[-1])
-            print(f"{job.source.name}: {outcomes[-1].status}", flush=True)
-            progress.advance(task)
-    return outcomes

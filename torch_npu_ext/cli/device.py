@@ -1,13 +1,21 @@
-"""What `--device npu` means: the hardware if there is any, and else the simulator."""
+"""Refuses a command that this machine cannot run."""
 
 import click
 
-from torch_npu_ext.bench import npu
-from torch_npu_ext.jit.toolchain import BuildFailed, CompilerMissing
+from torch_npu_ext.check import device as npu
+from torch_npu_ext.jit.toolchain import BuildFailed, CompilerMissing, host_toolchain
 from torch_npu_ext.sim import start
 
 
+def require_compiler(who_needs: str) -> None:
+    try:
+        host_toolchain()
+    except CompilerMissing as missing:
+        raise click.ClickException(f"{who_needs} a C++ compiler, but {missing}.") from None
+
+
 def open_npu() -> None:
+    """`--device npu` means the hardware if there is any, and else the simulator."""
     if (absence := npu.why_absent()) is None:
         return
     refusal = f"--device npu: there is no NPU ({absence}), and the simulator cannot start"

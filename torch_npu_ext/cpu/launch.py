@@ -1,19 +1,18 @@
-"""Loads a kernel, packs its arguments as csrc/call.h lays them out, and calls it."""
+"""Loads a kernel, packs its arguments as call_layout.py describes, and calls it."""
 
 import array
 import ctypes
-import enum
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.cpu.source import ENTRY_POINT, KernelSpec, render_source
+from torch_npu_ext.cpu.call_layout import TILE_KEYS, Failure, KernelSpec, Report, members
+from torch_npu_ext.cpu.source import ENTRY_POINT, render_source
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.toolchain import host_toolchain
 from torch_npu_ext.mods.graph import Captures, Program
@@ -21,25 +20,11 @@ from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.ranges import INT32_MAX, Range, fits_int32
 from torch_npu_ext.mods.torch_renderer import TorchRenderer, readable
 
-TILE_KEYS = 128  # kTileKeys in csrc/mod_operations.h
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
-_Report = ctypes.c_int64 * 6
 
 
-class Absent(NamedTuple):
-    """A null View."""
-
-    rank: int
-
-
-Argument = Tensor | Absent | int | float
-
-
-class _Failure(enum.IntEnum):
-    MASK_FAULT = 1
-    SCORE_FAULT = 2
-    BAD_BLOCK_LIST = 3
-    OUT_OF_MEMORY = 4
+# By the path of the member. One that is left out is zero, or a null View.
+KernelArguments = Mapping[str, Tensor | int | float]
 
 
 class BadBlockList(Exception):
@@ -49,16 +34,19 @@ class BadBlockList(Exception):
 class PackedArguments:
     """A kernel's arguments, all but the addresses of its tensors, which each run fills in."""
 
-    def __init__(self, spec: KernelSpec, arguments: Sequence[Argument], captures: Captures) -> None:
+    def __init__(self, spec: KernelSpec, arguments: KernelArguments, captures: Captures) -> None:
         self.spec = spec
+        # A misspelt path would otherwise pass for a member that was left out.
+        assert arguments.keys() <= {member.path for member in members(spec)}
         self._address_slots: list[int] = []
         words = [_openmp_entry(), 0, 0]
-        for argument in arguments:
+        for member in members(spec):
+            argument = arguments.get(member.path)
             if isinstance(argument, Tensor):
                 self._address_slots.append(len(words))
                 words += (0, *argument.shape, *argument.stride())
-            elif isinstance(argument, Absent):
-                words += [0] * (1 + 2 * argument.rank)
+            elif argument is None:
+                words += [0] * member.words
             else:
                 words.append(_bits_of(argument) if isinstance(argument, float) else argument)
         for tensor in captures.tensors:
@@ -70,9 +58,9 @@ class PackedArguments:
     def run(self, addresses: Sequence[int], captures: Captures) -> int:
         """Runs the kernel on torch's threads, without the GIL. Returns its count of score pairs.
 
-        `addresses` are those of the tensors among the arguments, then of the captured ones.
+        `addresses` are those of the tensor members, in their order, then of the captured tensors.
         """
-        report = _Report()
+        report = Report()
         words = self._words[:]
         words[1], words[2] = torch.get_num_threads(), ctypes.addressof(report)
         for slot, address in zip(self._address_slots, addresses, strict=True):
@@ -80,24 +68,25 @@ class PackedArguments:
 
         kernel_function(self.spec)(words.tobytes())
 
-        if not (failure := report[0]):
-            return int(report[5])
-        if failure == _Failure.BAD_BLOCK_LIST:
+        if not (failure := report.failure):
+            return int(report.pairs)
+        if failure == Failure.BAD_BLOCK_LIST:
             raise BadBlockList
-        if failure == _Failure.OUT_OF_MEMORY:
+        if failure == Failure.OUT_OF_MEMORY:
             raise MemoryError("flex_attention: the kernel could not allocate its working memory.")
         score, mask = lower(self.spec.program)
-        mod = mask if failure == _Failure.MASK_FAULT else score
+        mod = mask if failure == Failure.MASK_FAULT else score
         assert mod is not None
-        raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, report[1:5])
+        raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, list(report.position))
 
 
 def _bits_of(number: float) -> int:
     return int(_WORD.unpack(_DOUBLE.pack(number))[0])
 
 
-def launch(spec: KernelSpec, arguments: Sequence[Argument], captures: Captures) -> int:
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+def launch(spec: KernelSpec, arguments: KernelArguments, captures: Captures) -> int:
+    in_order = (arguments.get(member.path) for member in members(spec))
+    tensors = [argument for argument in in_order if isinstance(argument, Tensor)]
     tensors += map(readable, captures.tensors)
     addresses = [*map(Tensor.data_ptr, tensors)]
     return PackedArguments(spec, arguments, captures).run(addresses, captures)
@@ -142,7 +131,7 @@ def _fit_32_bits(
     if any(_span(shape, strides) > INT32_MAX for shape, strides, _ in tensors):
         return False
     facts = (
-        (*extents[:3], extents[3] + TILE_KEYS),  # mods run to the end of the last tile
+        (*extents[:3], extents[3] + TILE_KEYS),  # Mods run to the end of the last tile.
         ints,
         tuple(shape for shape, _, _ in tensors),
         tuple(contents for _, _, contents in tensors),

@@ -1,46 +1,29 @@
 """Assembles the one self-contained C++ file of a kernel."""
 
-import functools
-from importlib import resources
-from typing import Literal, NamedTuple
-
 from torch_npu_ext.cpu.bounds_source import render_bounds
+from torch_npu_ext.cpu.call_layout import KernelSpec, layout_assertions
 from torch_npu_ext.cpu.mod_source import (
     FORMATS,
     render_capture_gradients,
     render_captures,
     render_mod,
 )
+from torch_npu_ext.jit.sources import SHARED_HEADERS, header
 from torch_npu_ext.mods.derivatives import differentiate
-from torch_npu_ext.mods.graph import Node, Program
+from torch_npu_ext.mods.graph import Node
 from torch_npu_ext.mods.lowering import LoweredMod, lower
 
 ENTRY_POINT = "npu_ext_kernel"
 
 _EXPORTED = 'extern "C" __attribute__((visibility("default")))'
-_LARGEST_INLINED = 200  # nodes
-_BEFORE_MODS = ("passes", "simd", "storage", "elementary", "call", "mod_operations", "bounds")
+_LARGEST_INLINED = 200  # Mods with more nodes are called instead, which bounds the build time.
+_BEFORE_MODS = ("elementary", "call", "mod_operations", "bounds")
 _ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
 _AFTER_MODS = {
     "forward": (*_ATTENTION, "partition", "forward"),
     "backward": (*_ATTENTION, "backward"),
     "classify": ("masking", "classify"),
 }
-
-
-class KernelSpec(NamedTuple):
-    """All that a kernel is specialised on. Sizes, strides and captured values are not."""
-
-    kind: Literal["forward", "backward", "classify"]
-    program: Program
-    dtype: str
-    integers_fit_32_bits: bool
-    differentiated: tuple[int, ...] = ()
-
-
-@functools.cache
-def _header(name: str) -> str:
-    return (resources.files("torch_npu_ext.cpu") / "csrc" / f"{name}.h").read_text("utf-8")
 
 
 def render_source(spec: KernelSpec) -> str:
@@ -52,11 +35,14 @@ def render_source(spec: KernelSpec) -> str:
             f"#define ENTRY_POINT {_EXPORTED} void {ENTRY_POINT}",
             f"#define MOD_INLINE {'NOINLINE' if size > _LARGEST_INLINED else 'INLINE'}",
             f"using Real = {real};",
-            *map(_header, _BEFORE_MODS),
+            header(__package__, "passes"),
+            *(header(SHARED_HEADERS, name) for name in ("simd", "storage")),
+            *(header(__package__, name) for name in _BEFORE_MODS),
             f"using Stored = {FORMATS[spec.dtype]};",
             f"using Long = {'I32' if spec.integers_fit_32_bits else 'I64'};",
             *_mods(spec),
-            *map(_header, _AFTER_MODS[spec.kind]),
+            *(header(__package__, name) for name in _AFTER_MODS[spec.kind]),
+            "\n".join(layout_assertions(spec)),
         ]
     )
 

@@ -13,10 +13,11 @@ from torch_npu_ext import afd
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.compat.torch_npu import VENDOR_AFD
 
 _ALIASED: list[Any] = [create_block_mask, explain, flex_attention]
 # What the vendor's own module holds in the releases that have it all.
-_VENDOR_AFD = [
+_VENDOR_AFD_NAMES = [
     *("ScheduleContextHolder", "create_schedule_context_holder"),
     *("attention_worker_scheduler", "attention_worker_scheduler_"),
     *("ffn_worker_scheduler", "ffn_worker_scheduler_"),
@@ -26,7 +27,7 @@ _OFFERS: dict[str, dict[str, Any]] = {
         **{function.__name__: function for function in _ALIASED},
         **{name: getattr(afd, name) for name in afd.__all__},
     },
-    "torch_npu._afd": {name: getattr(afd, name) for name in _VENDOR_AFD},
+    VENDOR_AFD: {name: getattr(afd, name) for name in _VENDOR_AFD_NAMES},
 }
 
 

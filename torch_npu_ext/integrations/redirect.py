@@ -7,15 +7,15 @@ guards on code objects, so compiled callers follow each swap.
 
 import inspect
 import threading
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-import wrapt
 from torch.nn.attention import flex_attention as torch_flex
 
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.compat.torch_npu import with_streaming_mask_switch
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 
 _OUR_DEVICES = ("cpu", "npu")
@@ -61,7 +61,15 @@ def _forward_flex_attention(
     from torch_npu_ext.integrations import redirect
 
     return redirect.flex_attention_for(query)(
-        *(query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options),
+        query,
+        key,
+        value,
+        score_mod=score_mod,
+        block_mask=block_mask,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        return_lse=return_lse,
+        kernel_options=kernel_options,
         return_aux=return_aux,
     )
 
@@ -82,8 +90,17 @@ def _forward_create_block_mask(
     from torch_npu_ext.integrations import redirect
 
     return redirect.create_block_mask_for(device)(
-        *(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, _compile),
-        *(separate_full_blocks, compute_dq_write_order, dq_kv_order),
+        mask_mod,
+        B=B,
+        H=H,
+        Q_LEN=Q_LEN,
+        KV_LEN=KV_LEN,
+        device=device,
+        BLOCK_SIZE=BLOCK_SIZE,
+        _compile=_compile,
+        separate_full_blocks=separate_full_blocks,
+        compute_dq_write_order=compute_dq_write_order,
+        dq_kv_order=dq_kv_order,
     )
 
 
@@ -134,9 +151,7 @@ def patch() -> _Hold:
             _check_is_torchs("create_block_mask", _torch_create_block_mask)
             _unpatched_flex_attention = _copy_of(_torch_flex_attention)
             _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
-            wrapt.register_post_import_hook(
-                _include_vendor_masks, "torch_npu._inductor.kernel.flex_attention"
-            )
+            with_streaming_mask_switch(_include_vendor_masks)
             supply_index_copy_converter()
         hold = _Hold()
         hold.__enter__()
@@ -162,12 +177,11 @@ def _check_is_torchs(name: str, function: Any) -> None:
         )
 
 
-def _include_vendor_masks(vendor: ModuleType) -> None:
+def _include_vendor_masks(switch: Any) -> None:
     """torch_npu's wrapper of create_block_mask builds `npu` masks itself unless this says no."""
-    if (chooser := getattr(vendor, "_should_use_streaming_block_mask", None)) is not None:
-        with _lock:
-            _replacements[chooser] = _never_stream.__code__
-            _swap()
+    with _lock:
+        _replacements[switch] = _never_stream.__code__
+        _swap()
 
 
 def _swap() -> None:

@@ -1,7 +1,6 @@
 """Lets torch's own flex_attention take `npu` tensors, also under autocast.
 
-Some torch_npu releases do this themselves. Each gap is probed, and only a gap is filled. The
-private APIs of torch's flex_attention stay in this file.
+Some torch_npu releases do this themselves. Each gap is probed, and only a gap is filled.
 """
 
 import functools
@@ -11,14 +10,10 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
-from torch._higher_order_ops.flex_attention import flex_attention as forward_op
-from torch._higher_order_ops.flex_attention import flex_attention_backward as backward_op
-from torch.nn.attention import flex_attention as torch_flex
 
-from torch_npu_ext import _torch_private
+from torch_npu_ext.compat import torch_flex
+from torch_npu_ext.compat.dispatcher import without_dispatch_key
 from torch_npu_ext.ops.library import autocast_input
-
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 class _AutocastKernel:
@@ -30,22 +25,20 @@ class _AutocastKernel:
 
     def __call__(self, *args: Any) -> Any:
         inputs = [autocast_input(tensor) for tensor in args[: self._cast_first]]
-        with _torch_private.without_dispatch_key(_AUTOCAST.name):
+        with without_dispatch_key(torch_flex.NPU_AUTOCAST.name):
             return self._op(*inputs, *args[self._cast_first :])
 
     def is_needed(self) -> bool:
-        falls_through = not self._op.non_fallthrough_keys.has(_AUTOCAST)
-        return not (falls_through or self._op.has_kernel_for_dispatch_key(_AUTOCAST))
+        return not torch_flex.handles_npu_autocast(self._op)
 
     def is_installed(self) -> bool:
-        return self._op.py_kernels.get(_AUTOCAST) is self
+        return torch_flex.npu_autocast_kernel(self._op) is self
 
     def install(self) -> None:
-        self._op.py_impl(_AUTOCAST)(self)
+        torch_flex.add_npu_autocast_kernel(self._op, self)
 
     def uninstall(self) -> None:
-        del self._op.py_kernels[_AUTOCAST]
-        self._op._dispatch_cache.clear()
+        torch_flex.remove_npu_autocast_kernel(self._op)
 
 
 class _DeviceCheck:
@@ -60,16 +53,16 @@ class _DeviceCheck:
         # A real tensor would initialise the device.
         on_npu: Any = SimpleNamespace(device=torch.device("npu", 0), requires_grad=False)
         try:
-            torch_flex._validate_device(on_npu, on_npu, on_npu)
+            torch_flex.device_check()(on_npu, on_npu, on_npu)
         except ValueError:
             return True
         return False
 
     def is_installed(self) -> bool:
-        return torch_flex._validate_device is self._ours
+        return torch_flex.device_check() is self._ours
 
     def install(self) -> None:
-        found = torch_flex._validate_device
+        found = torch_flex.device_check()
 
         @functools.wraps(found)
         def validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -77,15 +70,17 @@ class _DeviceCheck:
             if query.device.type != "npu":
                 found(query, key, value)
 
-        torch_flex._validate_device = self._ours = validate_device
+        self._ours = validate_device
+        torch_flex.set_device_check(validate_device)
 
     def uninstall(self) -> None:
-        torch_flex._validate_device = self._ours.__wrapped__
+        torch_flex.set_device_check(self._ours.__wrapped__)
 
 
 _PATCHES: tuple[_AutocastKernel | _DeviceCheck, ...] = (
-    _AutocastKernel(forward_op, cast_first=3),  # query, key and value, but no captured tensor
-    _AutocastKernel(backward_op, cast_first=0),  # what forward saved is already cast
+    # Forward casts query, key and value. Backward gets them as forward saved them, already cast.
+    _AutocastKernel(torch_flex.FORWARD_OP, cast_first=3),
+    _AutocastKernel(torch_flex.BACKWARD_OP, cast_first=0),
     _DeviceCheck(),
 )
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from torch_npu_ext import _torch_private
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
+from torch_npu_ext.compat.autograd import inside_transform
+from torch_npu_ext.compat.tracing import is_recording_graph
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 from torch_npu_ext.integrations.transformers_models import mask_form
-from torch_npu_ext.meta.block_lists import MAX_LENGTH
-from torch_npu_ext.meta.hints import ALL_PARTIAL
+from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
+from torch_npu_ext.meta.attention.hints import ALL_PARTIAL
 from torch_npu_ext.mods.tracer import Mod
 
 # transformers gives meaning to names that contain "flex_attention", "flash", "sdpa" or "/".
@@ -73,7 +74,7 @@ def _one_query_sees_all(
     # A graph must serve other lengths and paddings too, and a device must not wait for the host.
     if utils.is_tracing(attention_mask) or torch.device(device).type != "cpu":
         return False
-    if _torch_private.is_recording_graph() or _torch_private.inside_transform():
+    if is_recording_graph() or inside_transform():
         return False
     if not allow_is_causal_skip or mask_function is not masking_utils.causal_mask_function:
         return False
@@ -117,7 +118,7 @@ def _function_mask(
     block_mask = BlockMask.from_kv_blocks(
         counts,
         counts.new_zeros((batch_size, 1, 1, 1)),
-        BLOCK_SIZE=MAX_LENGTH - 1,  # at MAX_LENGTH the lengths would go unchecked
+        BLOCK_SIZE=MAX_LENGTH - 1,  # At MAX_LENGTH the lengths would go unchecked.
         mask_mod=mask_mod,
         seq_lengths=(q_length, kv_length),
         compute_q_blocks=False,
@@ -173,7 +174,11 @@ def attention(
     if s_aux is not None:
         sinks = s_aux.view(1, -1, 1, 1)
     out = flex_attention(
-        *(query, key, value, score_mod if biases or softcap is not None else None, block_mask),
+        query,
+        key,
+        value,
+        score_mod=score_mod if biases or softcap is not None else None,
+        block_mask=block_mask,
         scale=scaling,
         enable_gqa=True,
         return_lse=sinks is not None,

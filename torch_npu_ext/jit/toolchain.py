@@ -67,8 +67,13 @@ def host_instruction_set() -> str:
     return capability if capability in INSTRUCTION_SETS else "baseline"
 
 
+def configured_compiler() -> str:
+    """Within a process, the toolchain depends on this alone."""
+    return os.environ.get("CXX", "")
+
+
 def host_toolchain() -> Toolchain:
-    found = _find(os.environ.get("CXX", ""))
+    found = _find(configured_compiler())
     if isinstance(found, str):
         raise CompilerMissing(found)
     return found

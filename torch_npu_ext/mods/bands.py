@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch_npu_ext._torch_private import known_true
+from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.mods.graph import Node, needed_for
 from torch_npu_ext.mods.lowering import LoweredMod
 from torch_npu_ext.mods.operations import COMPARISONS, INTEGERS
@@ -32,6 +32,10 @@ class Band(NamedTuple):
     high: Any = None
     prefix: Any = None
 
+    @property
+    def shows_all(self) -> bool:
+        return self.low is None and self.high is None
+
 
 class _Linear(NamedTuple):
     per_query: int
@@ -45,7 +49,9 @@ class _Linear(NamedTuple):
         return _Linear(*(part * factor for part in self))
 
 
-_Cases = list[tuple[int, _Linear]]  # an integer: where each linear form gives its value
+_Cases = list[
+    tuple[int, _Linear]
+]  # An integer, as linear forms and the truth table of where each holds.
 
 
 class _Unproved(Exception):
@@ -69,12 +75,11 @@ def prove_band(
     return prover.equal_band(values[mask.result])
 
 
-def band_code(mask: LoweredMod | None, ints: Sequence[Any]) -> tuple[int, ...]:
-    """Natural numbers that identify the mask's band at all lengths, or () if it is not one."""
+def band_at_all_lengths(mask: LoweredMod | None, ints: Sequence[Any]) -> Band | None:
+    """The mask's band, if it has one with fixed bounds that holds whatever the lengths are."""
     band = prove_band(mask, ints, _LONGEST, _LONGEST, {}) if mask else Band()
-    if band is None or not all(bound is None or isinstance(bound, int) for bound in band):
-        return ()
-    return tuple(0 if bound is None else bound + 2 * _LONGEST for bound in band)
+    is_fixed = band is not None and all(bound is None or isinstance(bound, int) for bound in band)
+    return band if is_fixed else None
 
 
 def _constant(node: Node, value: Any) -> Any:
@@ -224,7 +229,7 @@ def _product(x: _Linear, y: _Linear) -> _Linear:
 def _may_wrap(form: _Linear, dtype: str) -> bool:
     """The proof is about whole numbers, but a mod's integers wrap."""
     if not isinstance(form.constant, int):
-        return dtype != "int64"  # a bound is only used if its symbols cancel against the lengths
+        return dtype != "int64"  # A bound is only used if its symbols cancel against the lengths.
     reach = _LONGEST - 1
     lowest = form.constant + reach * (min(form.per_query, 0) + min(form.per_key, 0))
     highest = form.constant + reach * (max(form.per_query, 0) + max(form.per_key, 0))

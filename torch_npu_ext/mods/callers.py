@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from torch_npu_ext import _torch_private
+from torch_npu_ext.compat.autograd import autograd_function_applied_by
 
 _TRUSTED_PACKAGES = ("torch", "torch_npu_ext")
 
@@ -19,7 +19,7 @@ def needs_real_tensor(caller: FrameType, outermost: CodeType) -> str | None:
     name = None
     frame: FrameType | None = caller
     while frame is not None and frame.f_code is not outermost:
-        name = _torch_private.autograd_function_applied_by(frame) or name
+        name = autograd_function_applied_by(frame) or name
         frame = frame.f_back
     return f"the autograd.Function {name}" if name and frame is not None else None
 

@@ -29,6 +29,7 @@ from torch_npu_ext.mods.operations import (
 FORMAT_VERSION = 1
 MAX_CHARACTERS = 1 << 20
 _FIELDS = {"version", "tensors", "ints", "floats", "score", "mask"}
+_OPERATIONS = {"score", "int", "float", "constant", "lookup", "cast", "where", *INDICES, *POINTWISE}
 
 
 def serialize(program: Program) -> str:
@@ -106,6 +107,11 @@ def _graph(kind: str, entries: Any, header: Program) -> Graph | None:
                 and _is_well_typed(op, dtype, [nodes[arg].dtype for arg in args], attr, header)
             ):
                 nodes.append(Node(op, dtype, tuple(args), attr))
+            case [str(op), str(), list(), _] if op not in _OPERATIONS:
+                raise ValueError(
+                    f"flex_attention: operation {len(nodes)} of {kind} is {op!r}, which this "
+                    "release does not know. Upgrade torch_npu_ext, or export the program again."
+                )
             case _:
                 raise _invalid(f"operation {len(nodes)} of {kind} is {entry!r}")
     result = nodes[-1].dtype

@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_npu_ext import _torch_private
-from torch_npu_ext.meta.block_lists import FULL, HIDDEN, MAX_LENGTH, BlockLists, check_list_values
+from torch_npu_ext.compat.autograd import version_of
+from torch_npu_ext.meta.attention.block_lists import (
+    FULL,
+    HIDDEN,
+    MAX_LENGTH,
+    BlockLists,
+    check_list_values,
+)
 from torch_npu_ext.mods.bands import Band
 from torch_npu_ext.portable.tiles import BlockMap
 
@@ -24,7 +30,7 @@ _read = WeakIdKeyDictionary()
 
 def read_lists(lists: BlockLists) -> BlockMap:
     """The lists as a map on the CPU. Raises ValueError if an entry is out of range."""
-    versions = list(map(_torch_private.version_of, lists.tensors))
+    versions = list(map(version_of, lists.tensors))
     entry: _Entry | None = _read.get(lists.tensors[0])
     if (
         entry is not None

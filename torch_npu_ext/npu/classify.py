@@ -2,10 +2,11 @@
 
 import torch
 
-from torch_npu_ext.meta.block_lists import BlockGrid
-from torch_npu_ext.npu.pairs import Pairs, Span, Strip
+from torch_npu_ext.meta.attention.block_states import MaskSizes
+from torch_npu_ext.mods.graph import Program
+from torch_npu_ext.npu.pairs import Pairs, Renderer, Span, Strip
 from torch_npu_ext.npu.strips import ELEMENTS_PER_STRIP, MAX_GE_STRIPS
-from torch_npu_ext.npu.target import Array, Size, is_static
+from torch_npu_ext.npu.targets.interface import Array, Size, is_static
 
 
 def _smaller(first: Size, second: Size) -> Size:
@@ -14,20 +15,21 @@ def _smaller(first: Size, second: Size) -> Size:
     return second.clamp_max(first) if is_static(first) else first.clamp_max(second)
 
 
-def block_states(pairs: Pairs, grid: BlockGrid) -> Array:
+def block_states(renderer: Renderer, program: Program, sizes: MaskSizes, under_ge: bool) -> Array:
     """uint8 for each block: 0 hidden, 1 partial, 2 full."""
-    batches, heads = pairs.extents[:2]
+    pairs = Pairs(renderer, program, sizes.extents, lists=None, checked=False)
+    batches, heads, grid = sizes.batches, sizes.heads, sizes.grid
     rows, columns = grid.rows, grid.columns
     height, width = _smaller(grid.q_block, grid.queries), _smaller(grid.kv_block, grid.keys)
     pairs_per_row = batches * heads * height * columns * width
-    bands = [Span(0, rows)]
+    block_rows = [Span(0, rows)]
     if is_static(rows, pairs_per_row):
         step = max(ELEMENTS_PER_STRIP // pairs_per_row, 1)
-        step = max(step, -(-rows // MAX_GE_STRIPS)) if pairs.target.is_ge else step
-        bands = [Span(first, min(step, rows - first)) for first in range(0, rows, step)]
+        step = max(step, -(-rows // MAX_GE_STRIPS)) if under_ge else step
+        block_rows = [Span(first, min(step, rows - first)) for first in range(0, rows, step)]
 
     states = []
-    for first, count in bands:
+    for first, count in block_rows:
         indices = pairs.indices(
             Strip(Span(first * height, count * height), (Span(0, columns * width),))
         )

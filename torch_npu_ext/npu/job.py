@@ -1,90 +1,110 @@
-"""One call on `npu` tensors: its operands, its plan and its strips."""
+"""One call on `npu` tensors, and the walk over its strips that every Ascend route shares."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from torch_npu_ext.meta.flex_attention import AttentionCall, Results, compute_dtype
-from torch_npu_ext.meta.hints import ALL_PARTIAL, Hints
+from torch_npu_ext.meta.attention.flex_attention import (
+    AttentionCall,
+    Gradients,
+    Results,
+    Upstream,
+    compute_dtype,
+)
+from torch_npu_ext.meta.attention.hints import ALL_PARTIAL, Hints
+from torch_npu_ext.meta.attention.routes import Job
 from torch_npu_ext.npu import strips
-from torch_npu_ext.npu.pairs import Pairs, Span, Strip
-from torch_npu_ext.npu.plan import LSE_COLUMNS, make_plan
-from torch_npu_ext.npu.target import Array, Target
+from torch_npu_ext.npu.facts import Facts
+from torch_npu_ext.npu.pairs import Pairs, Renderer, Span, Strip
+from torch_npu_ext.npu.targets.interface import Array, Target
 
 
-class Upstream(NamedTuple):
-    """The backward op's own arguments."""
+class RowResults(NamedTuple):
+    """The results of one strip. The last two are `[B, H, rows, 1]`."""
 
-    grad_out: Array
-    grad_lse: Array
     out: Array
     row_max: Array
     row_sum: Array
 
-    def rows(self, queries: Span) -> "Upstream":
-        return Upstream(*(array.narrow(2, *queries) for array in self))
+
+class StripGradients(NamedTuple):
+    """The gradients of one strip's queries, and of the keys and values that it sees."""
+
+    query: Array
+    key: Array
+    value: Array
 
 
-RowResults = tuple[Array, Array, Array]  # out, then row_max and row_sum as [B, H, rows, 1]
+class NpuJob(Job):
+    """A route plans from `facts`, which look at `known`, and then computes on `call`.
 
-
-class Job:
-    """`known` is what the planner may look at, and `call` what the target computes on.
-
-    In eager they are the same. In a converter one holds fake tensors, and the other GE nodes.
+    In eager the two are the same. In a converter `known` holds fake tensors, and `call` GE nodes.
     """
 
     def __init__(
         self,
+        *,
         target: Target,
         known: AttentionCall,
         call: AttentionCall,
         hints: Hints,
+        under_ge: bool,
         may_read_host: bool,
     ) -> None:
         if hints.mark == ALL_PARTIAL:
             known, call = known._replace(lists=None), call._replace(lists=None)
-        self.target, self.call = target, call
-        self.dtype = compute_dtype(call.query.dtype)
-        self.lse_columns = 0 if hints.no_lse_grad else LSE_COLUMNS
-        self.pairs = Pairs(
-            target, known.query.device, call.program, call.captures, call.extents, may_read_host
+        super().__init__(call)
+        self.target, self.dtype = target, compute_dtype(call.query.dtype)
+        self.has_lse_gradient = not hints.no_lse_grad  # It means nothing in forward.
+        self._renderer = Renderer(call.captures, known.query.device, target)
+        self._may_read_host = may_read_host
+        self.facts = Facts(known, hints.mark, under_ge, self._renderer if may_read_host else None)
+
+    @functools.cached_property
+    def pairs(self) -> Pairs:
+        # A band is only proved if the lists add nothing to the mask mod, so they can be left out.
+        lists = self.call.lists if self.facts.bands is None else None
+        return Pairs(
+            self._renderer, self.call.program, self.call.extents, lists, checked=self._may_read_host
         )
-        self.plan = make_plan(known, hints, self.pairs, self.lse_columns)
-        if self.plan.bands is None:
-            self.pairs.lists = call.lists
 
     def whole(self) -> Strip:
-        return Strip(Span(0, self.call.extents[2]), (Span(0, self.call.extents[3]),))
+        _, _, queries, keys = self.call.extents
+        return Strip(queries=Span(0, queries), keys=(Span(0, keys),))
 
     def strips(self, per_head: bool) -> list[Strip]:
         """`per_head` says whether the temporaries have a matrix for each head."""
         batches, heads, _, _ = self.call.extents
-        planes = batches * heads if per_head else batches
-        return strips.cut(self.pairs, planes, self.plan.bands, self.plan.blocks)
+        return strips.cut(self.pairs, self.facts, planes=batches * heads if per_head else batches)
+
+    def count_pairs(self, parts: Iterable[Strip]) -> int:
+        batches, heads, _, _ = self.call.extents
+        return int(batches * heads * sum(strip.pairs() for strip in parts))
 
     def forward(self, parts: Iterable[Strip], attend: Callable[[Strip], RowResults]) -> Results:
-        return self.assemble([(attend if s.keys else self.nothing_seen)(s) for s in parts])
-
-    def assemble(self, pieces: list[RowResults]) -> Results:
+        pieces = [(attend if strip.keys else self._nothing_seen)(strip) for strip in parts]
         out, row_max, row_sum = (self.target.cat(rows, 2) for rows in zip(*pieces, strict=True))
         row_max, row_sum = (rows.reshape(*self.call.extents[:3]) for rows in (row_max, row_sum))
-        return Results(out, row_max + row_sum.log(), row_max, row_sum)
+        return Results(out=out, lse=row_max + row_sum.log(), row_max=row_max, row_sum=row_sum)
 
-    def nothing_seen(self, strip: Strip) -> RowResults:
+    def _nothing_seen(self, strip: Strip) -> RowResults:
         rows = (*self.call.extents[:2], strip.queries.length)
-        return (
-            self.target.full((*rows, self.call.value.shape[3]), 0, self.call.query.dtype),
-            self.target.full((*rows, 1), -torch.inf, self.dtype),
-            self.target.full((*rows, 1), 0, self.dtype),
+        return RowResults(
+            out=self.target.full((*rows, self.call.value.shape[3]), 0, self.call.query.dtype),
+            row_max=self.target.full((*rows, 1), -torch.inf, self.dtype),
+            row_sum=self.target.full((*rows, 1), 0, self.dtype),
         )
 
+    def rows_of(self, upstream: Upstream, strip: Strip) -> Upstream:
+        return Upstream(*(array.narrow(2, *strip.queries) for array in upstream))
+
     def backward(
-        self, parts: list[Strip], pull_back: Callable[[Strip], tuple[Array, Array, Array]]
-    ) -> tuple[Array, Array, Array]:
-        """`pull_back` gives the gradients of a strip's queries, keys and values."""
-        query, key, value = self.call[:3]
+        self, parts: Sequence[Strip], pull_back: Callable[[Strip], StripGradients]
+    ) -> Gradients:
+        """Sums the strips' gradients. Those of captured tensors are left to the route."""
+        query, key, value = self.call.qkv
         if len(parts) == 1 and self._has_all_keys(parts[0]):
             grad_query, grad_key, grad_value = pull_back(parts[0])
         else:
@@ -95,13 +115,26 @@ class Job:
                     shape = (*query.shape[:2], strip.queries.length, query.shape[3])
                     rows.append(self.target.full(shape, 0, query.dtype))
                     continue
-                for_queries, for_keys, for_values = pull_back(strip)
-                rows.append(for_queries.to(query.dtype))
-                grad_key = self.pairs.add_to_keys(grad_key, strip, for_keys.to(self.dtype))
-                grad_value = self.pairs.add_to_keys(grad_value, strip, for_values.to(self.dtype))
+                part = pull_back(strip)
+                rows.append(part.query.to(query.dtype))
+                grad_key = self.pairs.add_to_keys(grad_key, strip, part.key.to(self.dtype))
+                grad_value = self.pairs.add_to_keys(grad_value, strip, part.value.to(self.dtype))
             grad_query = self.target.cat(rows, 2)
-        return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype)
+        return Gradients(
+            query=grad_query.to(query.dtype),
+            key=grad_key.to(key.dtype),
+            value=grad_value.to(value.dtype),
+            tensors=[],
+        )
 
     def _has_all_keys(self, strip: Strip) -> bool:
         keys = self.call.extents[3]
         return not isinstance(keys, int) or strip.keys == (Span(0, keys),)
+
+    def results_of_nothing(self) -> Results:
+        return self.forward([self.whole()], self._nothing_seen)
+
+    def gradients_of_nothing(self, wanted: tuple[int, ...]) -> Gradients:
+        inputs = [*self.call.qkv, *(self.call.captures.tensors[slot] for slot in wanted)]
+        query, key, value, *tensors = (self.target.full(t.shape, 0, t.dtype) for t in inputs)
+        return Gradients(query=query, key=key, value=value, tensors=tensors)

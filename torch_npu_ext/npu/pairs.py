@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from torch_npu_ext.meta.block_lists import BlockLists
+from torch_npu_ext.meta.attention.block_lists import BlockLists
 from torch_npu_ext.mods.graph import Captures, Node, Program
 from torch_npu_ext.mods.lowering import LoweredMod, lower
 from torch_npu_ext.mods.operations import DTYPES, INDICES
 from torch_npu_ext.mods.torch_renderer import TorchRenderer
-from torch_npu_ext.npu.target import Array, Size, Target
-from torch_npu_ext.portable.kernels import evaluate_checked
+from torch_npu_ext.npu.targets.interface import Array, Size, Target
+from torch_npu_ext.portable.mod_values import evaluate_checked
 
 
 class Span(NamedTuple):
@@ -34,10 +34,10 @@ class Strip(NamedTuple):
 class Renderer(TorchRenderer):
     def __init__(self, captures: Captures, device: torch.device, target: Target) -> None:
         super().__init__(captures, device)
-        self._target = target
+        self.target = target
 
     def _compute(self, node: Node, args: list[Array]) -> Array:
-        target, dtype = self._target, DTYPES[node.dtype]
+        target, dtype = self.target, DTYPES[node.dtype]
         if node.op == "load":
             return target.cast(target.lookup(self.captures.tensors[node.attr], args), dtype)
         if node.op == "cast":
@@ -54,17 +54,15 @@ class Pairs:
 
     def __init__(
         self,
-        target: Target,
-        device: torch.device,
+        renderer: Renderer,
         program: Program,
-        captures: Captures,
         extents: Sequence[Size],
+        lists: BlockLists | None,
         checked: bool,
     ) -> None:
-        self.target, self.captures, self.extents, self.checked = target, captures, extents, checked
-        self.renderer = Renderer(captures, device, target)
+        self.renderer, self.target, self.captures = renderer, renderer.target, renderer.captures
+        self.extents, self.lists, self.checked = extents, lists, checked
         self.score_mod, self.mask_mod = lower(program, clamps=not checked)
-        self.lists: BlockLists | None = None  # set unless the mask mod is proved to imply them
 
     def indices(self, strip: Strip) -> dict[str, Array]:
         """The mods' arguments, shaped to broadcast to [batches, heads, queries, keys]."""
@@ -99,7 +97,7 @@ class Pairs:
         )
 
     def visible(self, indices: Mapping[str, Array]) -> Array | None:
-        """None if every pair is."""
+        """Which pairs are visible, or None if all are."""
         if self.lists is None:
             return self.evaluate(self.mask_mod, indices, None) if self.mask_mod else None
         rows = indices["q_idx"].flatten() // self.lists.grid.q_block

@@ -5,29 +5,31 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from torch_npu_ext.mods.bands import Band
+from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.pairs import Pairs, Span, Strip
-from torch_npu_ext.npu.target import is_static
+from torch_npu_ext.npu.targets.interface import is_static
 from torch_npu_ext.portable.tiles import BlockMap
 
 BLOCK = 128
-# Of one temporary. A strip exceeds it only to keep BLOCK rows, so memory is linear in the length.
+# The size of one temporary. A strip exceeds it only to keep BLOCK rows, so memory stays linear in
+# the length.
 ELEMENTS_PER_STRIP = 1 << 22
 # Each strip adds its own nodes to a GE graph, and GE's compile time grows with them.
 MAX_GE_STRIPS = 16
-_MERGED_EXCESS = 1.25  # the pairs that one launch may compute, relative to two
+# Two strips become one if that computes at most this many times their pairs.
+_MERGED_EXCESS = 1.25
+# Lists with larger blocks than this say too little, so the mask itself is asked what it hides.
 _COARSE_BLOCK = 512
 
 
-def cut(
-    pairs: Pairs, planes: int, bands: Sequence[Band] | None, blocks: BlockMap | None
-) -> list[Strip]:
+def cut(pairs: Pairs, facts: Facts, planes: int) -> list[Strip]:
     """`planes` is the number of [queries, keys] matrices in a temporary."""
     _, _, queries, keys = pairs.extents
-    everything = (Span(0, keys),)
+    bands, blocks, everything = facts.bands, facts.blocks, (Span(0, keys),)
     if not is_static(planes, queries, keys):
         return [Strip(Span(0, queries), everything)]
     height = BLOCK
-    if pairs.target.is_ge:
+    if facts.under_ge:
         height *= -(-queries // (BLOCK * MAX_GE_STRIPS))
     rows = [Span(start, min(height, queries - start)) for start in range(0, queries, height)]
 
@@ -37,7 +39,9 @@ def cut(
         strips = [Strip(span, _keys_in_lists(span, blocks)) for span in rows]
     else:
         strips = [Strip(span, everything) for span in rows]
-    is_coarse = not bands and (blocks is None or max(blocks.grid[2:]) > _COARSE_BLOCK)
+    is_coarse = not bands and (
+        blocks is None or max(blocks.grid.q_block, blocks.grid.kv_block) > _COARSE_BLOCK
+    )
     if is_coarse and pairs.checked and pairs.mask_mod and len(strips) > 1:
         strips = _scanned(pairs, strips)
     return _merged(strips, planes)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_npu_ext.meta.block_lists import FULL, HIDDEN, PARTIAL, BlockGrid
+from torch_npu_ext.meta.attention.block_lists import FULL, HIDDEN, PARTIAL, BlockGrid
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.torch_renderer import TorchRenderer
-from torch_npu_ext.portable.kernels import evaluate_checked
+from torch_npu_ext.portable.mod_values import evaluate_checked
 from torch_npu_ext.portable.tiles import Tile, pieces
 
 _PAIRS_AT_ONCE = 1 << 20
@@ -39,8 +39,8 @@ def classify_with(
     all_visible = torch.ones_like(some_visible)
 
     # A block that is taller than the budget allows is visited in several pieces.
-    for band in pieces(slice(0, grid.queries), max(height, grid.q_block)):
-        for queries in pieces(band, height):
+    for strip in pieces(slice(0, grid.queries), max(height, grid.q_block)):
+        for queries in pieces(strip, height):
             for keys in pieces(slice(0, grid.keys), width):
                 indices = Tile(queries, keys).indices(batches, heads, states.device)
                 pairs, _, _ = torch.broadcast_tensors(

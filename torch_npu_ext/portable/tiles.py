@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu_ext.meta.block_lists import (
+from torch_npu_ext.meta.attention.block_lists import (
     FULL,
     HIDDEN,
     PARTIAL,
@@ -14,9 +14,10 @@ from torch_npu_ext.meta.block_lists import (
     BlockLists,
     listed_entries,
 )
+from torch_npu_ext.meta.attention.flex_attention import Upstream
 
 TILE_QUERIES = 128
-_PAIRS_PER_TILE = 128 * 512  # for each head
+_PAIRS_PER_TILE = 128 * 512  # For each head.
 
 
 class Tile(NamedTuple):
@@ -68,9 +69,9 @@ class BlockMap(NamedTuple):
 
     def listed_keys(self, queries: slice) -> list[slice]:
         """The runs of keys that any of these queries may see. Reads the states on the host."""
-        band = self.states[:, :, _blocks(queries, self.grid.q_block)]
+        strip = self.states[:, :, _blocks(queries, self.grid.q_block)]
         runs: list[slice] = []
-        for column in band.amax((0, 1, 2)).nonzero().flatten().tolist():
+        for column in strip.amax((0, 1, 2)).nonzero().flatten().tolist():
             start = column * self.grid.kv_block
             stop = min(start + self.grid.kv_block, self.grid.keys)
             # A small gap costs less to compute than another tile costs to launch.
@@ -89,7 +90,7 @@ def pieces(whole: slice, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, whole.stop))
 
 
-def tiles_of_band(queries: slice, keys: int, blocks: BlockMap | None) -> Iterator[Tile]:
+def tiles_of_strip(queries: slice, keys: int, blocks: BlockMap | None) -> Iterator[Tile]:
     width = _PAIRS_PER_TILE // (queries.stop - queries.start)
     for run in blocks.listed_keys(queries) if blocks else [slice(0, keys)]:
         for piece in pieces(run, width):
@@ -112,14 +113,13 @@ def shift_for(row_max: Tensor) -> Tensor:
     return row_max.masked_fill(row_max == -torch.inf, 0.0)
 
 
-def row_terms(
-    grad_out: Tensor, grad_lse: Tensor, out: Tensor, row_max: Tensor, row_sum: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def row_terms(upstream: Upstream) -> tuple[Tensor, Tensor, Tensor]:
     """The `shift`, `inverse_sum` and `delta` of each row, for backward.
 
     A weight is exp(score - shift) * inverse_sum, and its score's gradient is
     weight * (grad_out . value - delta).
     """
+    grad_out, grad_lse, out, row_max, row_sum = upstream
     is_empty = row_sum == 0
     delta = (grad_out.to(row_sum.dtype) * out.to(row_sum.dtype)).sum(-1) - grad_lse
     inverse_sum = row_sum.reciprocal().masked_fill(is_empty, 0.0)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_npu_ext.sim import cann, start
+from torch_npu_ext.sim import cann, state
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +31,7 @@ _open: dict[Counters, int] = {}
 @contextlib.contextmanager
 def counters() -> Iterator[Counters]:
     """Counts launches by op, host reads, peak device bytes and score pairs. Blocks may nest."""
-    if not start.is_enabled():
+    if not state.is_enabled:
         raise RuntimeError("sim.counters() only counts on the simulator. Call sim.enable() first.")
     counted, copies_before = Counters(), cann.runtime().sim_host_reads()
     with _lock:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_npu_ext._torch_private import never_compiled
+from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.sim import aten, plumbing, vendor
 from torch_npu_ext.sim.launch import Kernel
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext._torch_private import never_compiled
+from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.sim import counting
 from torch_npu_ext.sim.memory import host_arithmetic, host_storage, on_host, to_device
 

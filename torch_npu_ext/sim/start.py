@@ -10,6 +10,8 @@ import threading
 from importlib import metadata
 from pathlib import Path
 
+from torch_npu_ext.sim import state
+
 KNOWN_TORCH_NPU = "2.13.0"
 NOTICE = (
     "torch_npu_ext: `npu` is a simulated Ascend. It computes on the CPU, so its timings mean "
@@ -20,12 +22,11 @@ _UNDER_COMMAND = "TORCH_NPU_EXT_SIM_COMMAND"
 _INSTALL = 'Run, in a checkout: pip install torch==2.13.0 && pip install ".[npu]"'
 
 _lock = threading.RLock()
-_enabled = False
 
 
 def is_enabled() -> bool:
     """Whether `npu` tensors in this process are simulated."""
-    return _enabled
+    return state.is_enabled
 
 
 def _real_cann() -> str | None:
@@ -59,9 +60,8 @@ def obstacle() -> str | None:
 
 def enable() -> None:
     """Imports torch_npu over the simulated runtime, for the rest of the process."""
-    global _enabled
     with _lock:
-        if _enabled:
+        if state.is_enabled:
             return
         if (reason := obstacle()) is not None:
             raise RuntimeError(f"The simulated Ascend cannot start: {reason}")
@@ -79,7 +79,7 @@ def enable() -> None:
         dispatch.install()
         engine.install()
         inductor.install()
-        _enabled = True
+        state.is_enabled = True
         if _UNDER_COMMAND not in os.environ:
             print(NOTICE, file=sys.stderr)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._dynamo.testing import same
 
 from torch_npu_ext.bench.models import profiling, stages
 from torch_npu_ext.bench.models.compiling import compiled, record_compilation
@@ -17,6 +16,7 @@ from torch_npu_ext.bench.models.stages import Stage
 from torch_npu_ext.bench.models.stepping import Stepper, named_tensors
 from torch_npu_ext.bench.models.tweaks import Run
 from torch_npu_ext.bench.models.workload import Workload
+from torch_npu_ext.compat.compilers import same
 
 SEED = 1337
 Results = dict[str, Tensor]
@@ -157,7 +157,7 @@ def _difference(
         if expected.is_floating_point():
             expected, found, exact = _without_shared_infinities(expected, found, exact)
         options = {"tol": tolerance, "equal_nan": equal_nan, "log_error": lambda *_: None}
-        if not same(expected, found, exact, cosine, **options):  # type: ignore[arg-type]
+        if not same(expected, found, exact, cosine, **options):
             largest = float(
                 (found.to(torch.complex128) - expected.to(torch.complex128)).abs().max()
             )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torch_npu_ext.bench.models.job import Settings
+from torch_npu_ext.compat.torch_npu import profiler_config
 
 # The first step compiles and autotunes. Autotuning starts a profiler of its own, and nesting
 # that in ours would corrupt CANN's trace.
@@ -28,10 +29,9 @@ def profiler(settings: Settings, level: int, folder: Path) -> Any:
         import torch_npu
 
         api = torch_npu.profiler
-        npu_level = getattr(api.ProfilerLevel, f"Level{level}")
         options = {
             "activities": [api.ProfilerActivity.CPU, api.ProfilerActivity.NPU],
-            "experimental_config": api._ExperimentalConfig(profiler_level=npu_level),
+            "experimental_config": profiler_config(level),
         }
     return api.profile(
         schedule=api.schedule(**schedule(settings.iterations)),

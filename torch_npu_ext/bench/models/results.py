@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from torch_npu_ext.bench.models.job import BadRequest, Outcome, Settings
+from torch_npu_ext.compat.compilers import COMPILE_PHASES
 
 _DYNAMO = ("calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks")
 _SPEED = (
@@ -15,16 +16,6 @@ _SPEED = (
     "compression_ratio",
     "eager_peak_mem",
     "dynamo_peak_mem",
-)
-# Dynamo's own names. Which phases it reports varies with the model, but a file's columns cannot.
-COMPILE_PHASES = (
-    "_compile.compile_inner",
-    "OutputGraph.call_user_compiler",
-    "create_aot_dispatcher_function",
-    "compile_fx_inner",
-    "GraphLowering.run",
-    "Scheduler.codegen",
-    "PyCodeCache.load_by_key_path",
 )
 COUNTERS = ("launches", "host_reads", "score_pairs")
 _DETAILS = (

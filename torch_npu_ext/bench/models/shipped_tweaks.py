@@ -6,6 +6,7 @@ import torch
 
 from torch_npu_ext.bench.models import torchair_decompositions as decompositions
 from torch_npu_ext.bench.models.tweaks import Run, tweak
+from torch_npu_ext.compat import compilers
 
 aten = torch.ops.aten
 _TRANSFORMERS = ("llama", "gemma2", "bert", "t5", "vit")
@@ -31,8 +32,7 @@ def clear_select_gradients(run: Run) -> Iterator[None]:
 
 @tweak(models="resnet", backends="npu")
 def order_batch_norm_statistics(run: Run) -> Iterator[None]:
-    batch_norm = aten._native_batch_norm_legit_functional.default
-    run.torchair_decompositions[batch_norm] = decompositions.training_batch_norm
+    run.torchair_decompositions[compilers.TRAINING_BATCH_NORM] = decompositions.training_batch_norm
     yield
 
 
@@ -40,7 +40,7 @@ def order_batch_norm_statistics(run: Run) -> Iterator[None]:
 def keep_floats_constant(run: Run) -> Iterator[None]:
     # Otherwise dynamic shapes make each float a CPU tensor. torchair's forward graph hands it back
     # on the device, and its backward graph refuses it there.
-    with torch._dynamo.config.patch(specialize_float=True):
+    with compilers.configured(dynamo={"specialize_float": True}, inductor={}):
         yield
 
 

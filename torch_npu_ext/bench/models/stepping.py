@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext._torch_private import tree_flatten, tree_unflatten
 from torch_npu_ext.bench.models.compiling import mark_batch_axis
 from torch_npu_ext.bench.models.job import Settings
 from torch_npu_ext.bench.models.workload import Workload
+from torch_npu_ext.compat.dispatcher import tree_flatten, tree_unflatten
 
 _AUTOCAST_DTYPES = {"cpu": torch.bfloat16, "npu": torch.float16}
 

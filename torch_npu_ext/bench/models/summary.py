@@ -8,10 +8,10 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from torch_npu_ext.bench import npu
+from torch_npu_ext.bench.attention.report import cpu_name
 from torch_npu_ext.bench.models.job import Outcome, Settings
 from torch_npu_ext.bench.models.results import COUNTERS
-from torch_npu_ext.bench.report import cpu_name
+from torch_npu_ext.check import device as npu
 
 # For each heading, its format over an outcome's figures.
 _GRAPHS = {"graphs": "{unique_graphs}", "breaks": "{graph_breaks}"}

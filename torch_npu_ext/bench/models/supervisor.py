@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_npu_ext._torch_import import torch_npu_lacks_cann
 from torch_npu_ext.bench.models.job import Job, Outcome
 from torch_npu_ext.bench.models.npu_backends import environment_for
+from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 
 WORKER = (sys.executable, "-u", "-X", "faulthandler", "-m", "torch_npu_ext.bench.models.worker")
 _RELAY_INTERVAL_S = 0.25

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from torch_npu_ext._torch_import import torch_npu_lacks_cann
 from torch_npu_ext.bench.models import stages
 from torch_npu_ext.bench.models.accuracy import SEED, check_accuracy
 from torch_npu_ext.bench.models.compiling import compiler_configured
@@ -17,6 +16,7 @@ from torch_npu_ext.bench.models.performance import measure_performance
 from torch_npu_ext.bench.models.shipped_tweaks import SHIPPED
 from torch_npu_ext.bench.models.tweaks import Run, applied, tweaks_in
 from torch_npu_ext.bench.models.workload import Workload, file_workload
+from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 
 
 def load(job: Job) -> Workload:

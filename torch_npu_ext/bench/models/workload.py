@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_npu_ext._torch_private import tree_flatten
 from torch_npu_ext.bench.models.job import BadRequest, Settings, Source
 from torch_npu_ext.bench.models.user_files import import_file
+from torch_npu_ext.compat.dispatcher import tree_flatten
 
 
 class Workload(NamedTuple):

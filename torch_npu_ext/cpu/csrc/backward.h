@@ -17,7 +17,7 @@ struct BackwardCall {
   Captures captures;
 };
 
-constexpr int kBandGroups = 16, kBandRows = kBandGroups * kGroupRows;
+constexpr int kStripGroups = 16, kStripRows = kStripGroups * kGroupRows;
 
 class BackwardWorker {
  public:
@@ -32,10 +32,10 @@ class BackwardWorker {
           arena.take(packed_key_columns_, kTileKeys * depth_);
           arena.take(packed_key_rows_, kTileKeys * round_up(depth_, kPanel));
           arena.take(packed_value_columns_, kTileKeys * width_);
-          arena.take(packed_queries_, kBandRows * depth_);
-          arena.take(packed_grad_out_, kBandRows * width_);
-          arena.take(weights_, kBandRows * kScoreStride);
-          arena.take(grad_scores_, kBandRows * kScoreStride);
+          arena.take(packed_queries_, kStripRows * depth_);
+          arena.take(packed_grad_out_, kStripRows * width_);
+          arena.take(weights_, kStripRows * kScoreStride);
+          arena.take(grad_scores_, kStripRows * kScoreStride);
           arena.take(grad_keys_, kTileKeys * depth_);
           arena.take(grad_values_, kTileKeys * width_);
           arena.take(spare_, kLanes * greater(depth_, width_));
@@ -54,8 +54,8 @@ class BackwardWorker {
       clear(grad_keys_, tile.count * depth_);
       clear(grad_values_, tile.count * width_);
       for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
-        for (i64 query = 0; query < in_.queries(); query += kBandRows) {
-          visit_band(head, query, lesser<i64>(kBandRows, in_.queries() - query));
+        for (i64 query = 0; query < in_.queries(); query += kStripRows) {
+          visit_strip(head, query, lesser<i64>(kStripRows, in_.queries() - query));
         }
       }
       for (i64 k = 0; k < tile.count; ++k) {
@@ -67,16 +67,16 @@ class BackwardWorker {
   }
 
  private:
-  void visit_band(i64 head, i64 first_query, int rows) {
+  void visit_strip(i64 head, i64 first_query, int rows) {
     const MaskedKeys& tile = visibility_.keys;
-    // The rows at which the block changes are enough to rule a band out.
+    // The rows at which the block changes are enough to rule a strip out.
     for (i64 r = 0; r < rows; r += rows_[r].run) rows_[r] = map_.row(tile.batch, head, first_query + r);
     rows_[rows - 1] = map_.row(tile.batch, head, first_query + rows - 1);
     if (!visibility_.may_see(rows_, rows)) return;
     map_.list_rows(tile.batch, head * in_.queries() + first_query, rows, rows_);
 
     Right queries{}, grad_out{};
-    Span spans[kBandGroups];
+    Span spans[kStripGroups];
     for (int r = 0; r < rows; r += kGroupRows) {
       const int count = lesser(kGroupRows, rows - r);
       const Span span = spans[r / kGroupRows] = visibility_.narrow(rows_ + r, count);
@@ -139,8 +139,8 @@ class BackwardWorker {
     const QueryRow& top = rows_[first_row];
     const i64 stride = call_.grad_query.stride[3];
     Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride;
-    const Rows next_queries(in_.query, tile.batch, top.head, top.index + kBandRows, count);
-    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top.index + kBandRows, count);
+    const Rows next_queries(in_.query, tile.batch, top.head, top.index + kStripRows, count);
+    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top.index + kStripRows, count);
     for (int r = 0; r < count; ++r) {
       // A row at a time, so that these arrive while the arithmetic goes on.
       prefetch<kToL1>(grad_query + r * stride, depth_);
@@ -181,7 +181,7 @@ class BackwardWorker {
   i64 kv_head_, split_, copy_;
   Visibility visibility_;
   Score::Columns columns_;
-  QueryRow rows_[kBandRows];
+  QueryRow rows_[kStripRows];
   Real ones_[kGroupRows];
   Right key_columns_, key_rows_, value_columns_;
   Real *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_;

@@ -1,5 +1,5 @@
 // What Python passes in, and the threads and memory that an entry point works with.
-// Every field is 8 bytes wide. cpu/launch.py packs them in this order.
+// Every field is 8 bytes wide. cpu/call_layout.py lists them, and has the compiler check its list.
 
 extern "C" {
 void* malloc(__SIZE_TYPE__);

@@ -1,7 +1,7 @@
 // The forward kernel: flash attention with the keys on the lanes.
 //
-// A task takes a band of query rows that share a key head, and walks the tiles of keys. For each
-// group of rows in the band it computes scores, applies the mods, and updates a running softmax.
+// A task takes a strip of query rows that share a key head, and walks the tiles of keys. For each
+// group of rows in the strip it computes scores, applies the mods, and updates a running softmax.
 
 struct ForwardCall {
   Runtime runtime;
@@ -12,7 +12,7 @@ struct ForwardCall {
   Captures captures;
 };
 
-// The running softmax of the rows of some bands.
+// The running softmax of the rows of some strips.
 struct Softmax {
   Real* max;
   RealV* sum;      // of exp(score - max), still spread over the lanes
@@ -53,27 +53,27 @@ class ForwardWorker {
   bool failed() const { return arena_.failed(); }
 
   // Attends to every `splits`-th tile: a half-filled cache is then shared out evenly.
-  NOINLINE void attend(const Band& band, i64 split, i64 splits, const Softmax& softmax) {
-    band_ = band, softmax_ = softmax;
-    map_.list_rows(band.batch, band.kv_head * in_.group() * in_.queries() + band.first_row, band.rows, rows_);
-    for (int r = 0; r < band.rows; ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
-    clear(started_, kMaxBandGroups);
+  NOINLINE void attend(const Strip& strip, i64 split, i64 splits, const Softmax& softmax) {
+    strip_ = strip, softmax_ = softmax;
+    map_.list_rows(strip.batch, strip.kv_head * in_.group() * in_.queries() + strip.first_row, strip.rows, rows_);
+    for (int r = 0; r < strip.rows; ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
+    clear(started_, kMaxStripGroups);
     for (i64 first = split * kTileKeys; first < in_.keys(); first += splits * kTileKeys) {
-      visibility_.move_to(band.batch, first, in_.keys());
-      if (visibility_.may_see(rows_, band.rows)) attend_to_tile(first + splits * kTileKeys);
+      visibility_.move_to(strip.batch, first, in_.keys());
+      if (visibility_.may_see(rows_, strip.rows)) attend_to_tile(first + splits * kTileKeys);
     }
-    for (int r = 0; r < band.rows; ++r) {
+    for (int r = 0; r < strip.rows; ++r) {
       if (!started_[r / kGroupRows]) clear(softmax.weighted + r * width_, width_);
     }
   }
 
  private:
-  static constexpr int kMaxBandGroups = kMaxBandStrips * kStripRows / kGroupRows;
+  static constexpr int kMaxStripGroups = kMaxStripBundles * kBundleRows / kGroupRows;
 
   NOINLINE void attend_to_tile(i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys(in_.key, tile.batch, band_.kv_head, tile.first, tile.count);
-    const Rows values(in_.value, tile.batch, band_.kv_head, tile.first, tile.count);
+    const Rows keys(in_.key, tile.batch, strip_.kv_head, tile.first, tile.count);
+    const Rows values(in_.value, tile.batch, strip_.kv_head, tile.first, tile.count);
     const bool decoding = in_.is_decoding();
     Right key_columns{}, value_rows{};
     bool prepared = false;
@@ -81,12 +81,12 @@ class ForwardWorker {
     i64 ahead = next_tile - tile.first;
     const i64 ahead_end = lesser(next_tile + kTileKeys, in_.keys()) - tile.first;
 
-    for (int r = 0; r < band_.rows; r += kGroupRows) {
-      if (r % kStripRows == 0 && !visibility_.may_see(rows_ + r, lesser(kStripRows, band_.rows - r))) {
-        r += kStripRows - kGroupRows;
+    for (int r = 0; r < strip_.rows; r += kGroupRows) {
+      if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
+        r += kBundleRows - kGroupRows;
         continue;
       }
-      const int count = lesser(kGroupRows, band_.rows - r);
+      const int count = lesser(kGroupRows, strip_.rows - r);
       const Span span = visibility_.narrow(rows_ + r, count);
       if (span.empty()) continue;
       pairs += count * (lesser(span.end_column(), tile.count) - span.first_column());
@@ -126,7 +126,7 @@ class ForwardWorker {
   NOINLINE void start_group(int first_row, int count) {
     started_[first_row / kGroupRows] = true;
     for (int r = first_row, end = first_row + count; r < end;) {
-      const Rows run(in_.query, band_.batch, rows_[r].head, rows_[r].index, lesser<i64>(rows_[r].run, end - r));
+      const Rows run(in_.query, strip_.batch, rows_[r].head, rows_[r].index, lesser<i64>(rows_[r].run, end - r));
       pack_rows(run, in_.scale, packed_queries_ + r * depth_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
       r += run.count;
@@ -193,12 +193,12 @@ class ForwardWorker {
   const Attention& in_;
   const BlockMap& map_;
   const i64 depth_, width_;
-  Band band_;
+  Strip strip_;
   Softmax softmax_;
   Visibility visibility_;
   Score::Columns columns_;
   Bool faults_[kTileVectors];
-  bool started_[kMaxBandGroups];
+  bool started_[kMaxStripGroups];
   alignas(64) Real scores_[kGroupRows * kScoreStride];
   Real shifts_[kGroupRows], keep_[kGroupRows + kLanes] = {};
   QueryRow* rows_;
@@ -220,11 +220,11 @@ NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 
   }
 }
 
-NOINLINE void write_results(const ForwardCall& call, const Band& band, const Softmax& softmax, i64 width) {
+NOINLINE void write_results(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
   if (!call.row_sum.data) return;
-  const i64 b = band.batch, queries = call.attention.queries();
-  i64 h = band.kv_head * call.attention.group() + band.first_row / queries, q = band.first_row % queries;
-  for (int r = 0; r < band.rows; ++r, ++q) {
+  const i64 b = strip.batch, queries = call.attention.queries();
+  i64 h = strip.kv_head * call.attention.group() + strip.first_row / queries, q = strip.first_row % queries;
+  for (int r = 0; r < strip.rows; ++r, ++q) {
     if (q == queries) ++h, q = 0;
     const Real sum = sum_of_lanes(softmax.sum[r]);
     Real* weighted = softmax.weighted + r * width;
@@ -254,17 +254,17 @@ ENTRY_POINT(const ForwardCall& call) {
   run_on_threads(call.runtime, parts.threads, [&] {
     ForwardWorker worker(call, parts.most_rows(), map);
     for (i64 task; !worker.failed() && parts.take(task);) {
-      const Band band = parts.band(task);
-      worker.attend(band, task % parts.splits, parts.splits, split ? share(task) : worker.own);
-      if (!split) write_results(call, band, worker.own, width);
+      const Strip strip = parts.strip(task);
+      worker.attend(strip, task % parts.splits, parts.splits, split ? share(task) : worker.own);
+      if (!split) write_results(call, strip, worker.own, width);
     }
     __atomic_fetch_add(&call.runtime.report->pairs, worker.pairs, __ATOMIC_RELAXED);
   });
   if (!split || call.runtime.report->failure) return;
 
   for (i64 task = 0; task < parts.pieces(); task += parts.splits) {
-    const Band band = parts.band(task);
-    for (i64 other = 1; other < parts.splits; ++other) merge(share(task), share(task + other), band.rows, width);
-    write_results(call, band, share(task), width);
+    const Strip strip = parts.strip(task);
+    for (i64 other = 1; other < parts.splits; ++other) merge(share(task), share(task + other), strip.rows, width);
+    write_results(call, strip, share(task), width);
   }
 }

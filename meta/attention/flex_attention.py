@@ -1,0 +1,252 @@
+"""Checks, output shapes and fake kernels of flex_attention and its backward."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
+from torch_npu_ext.meta.attention.block_lists import (
+    MAX_LENGTH,
+    BlockLists,
+    check_list_shapes,
+    fitted_lists,
+)
+from torch_npu_ext.meta.attention.captures import checked_program
+from torch_npu_ext.meta.attention.hints import parse_hints
+from torch_npu_ext.mods.graph import Captures, Program
+from torch_npu_ext.mods.operations import DTYPES
+
+INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_EQUAL_SIZES = (
+    ("batch size", 0, "key", "query"),
+    ("head_dim", 3, "key", "query"),
+    ("batch size", 0, "value", "key"),
+    ("head count", 1, "value", "key"),
+    ("length", 2, "value", "key"),
+)
+
+
+class Results(NamedTuple):
+    """Backward uses row_max and row_sum, because in lse a huge maximum would hide the sum."""
+
+    out: Tensor
+    lse: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+
+
+class Upstream(NamedTuple):
+    """The gradients of forward's results, and the results that backward needs."""
+
+    grad_out: Tensor
+    grad_lse: Tensor
+    out: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+
+
+class BackwardArguments(NamedTuple):
+    """`differentiated` has the positions of the captured tensors that need a gradient."""
+
+    upstream: Upstream
+    differentiated: Sequence[int]
+    args: Arguments
+
+    @classmethod
+    def of(
+        cls,
+        grad_out: Any,
+        grad_lse: Any,
+        out: Any,
+        row_max: Any,
+        row_sum: Any,
+        differentiated: Sequence[int],
+        *arguments: Any,
+    ) -> "BackwardArguments":
+        """Takes the backward op's arguments in the order of its schema."""
+        upstream = Upstream(
+            grad_out=grad_out, grad_lse=grad_lse, out=out, row_max=row_max, row_sum=row_sum
+        )
+        return cls(upstream=upstream, differentiated=differentiated, args=Arguments(*arguments))
+
+
+class Gradients(NamedTuple):
+    """Each has the name of the field of Arguments that it is the gradient of."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    tensors: list[Any]
+
+
+class AttentionCall(NamedTuple):
+    """Checked arguments, as real kernels take them."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    program: Program
+    captures: Captures
+    lists: BlockLists | None
+    scale: float
+
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """The numbers of batch entries, heads, queries and keys."""
+        batches, heads, queries, _ = self.query.shape
+        return batches, heads, queries, self.key.shape[2]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def resolved_scale(scale: float | None, depth: int) -> float:
+    return 1 / math.sqrt(max(depth, 1)) if scale is None else scale
+
+
+def check_rank(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 4:
+        raise ValueError(
+            f"flex_attention: {name} has shape {tuple(tensor.shape)}. "
+            "Reshape it to [batch, heads, length, head_dim]."
+        )
+
+
+def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if query.dtype not in INPUT_DTYPES:
+        raise TypeError(
+            f"flex_attention: query is {query.dtype}. Use float32, bfloat16, float16 or float64."
+        )
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_rank(name, tensor)
+        if tensor.dtype != query.dtype:
+            raise TypeError(
+                f"flex_attention: {name} is {tensor.dtype} but query is {query.dtype}. "
+                "Convert them to one dtype, or call under torch.autocast."
+            )
+        if tensor.device != query.device:
+            raise ValueError(
+                f"flex_attention: {name} is on {tensor.device} but query is on {query.device}. "
+                "Move them to one device."
+            )
+    shapes = {"query": query.shape, "key": key.shape, "value": value.shape}
+    for what, dim, name, other in _EQUAL_SIZES:
+        if shapes[name][dim] != shapes[other][dim]:
+            raise ValueError(
+                f"flex_attention: {name} has {what} {shapes[name][dim]} but {other} has "
+                f"{shapes[other][dim]}. Make them equal; the layout is [B, H, length, head_dim]."
+            )
+    heads, kv_heads = query.shape[1], key.shape[1]
+    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"flex_attention: query has {heads} heads and key has {kv_heads}. "
+            "Give query a multiple of key's heads."
+        )
+
+
+def check_arguments(args: Arguments) -> Program:
+    check_inputs(args.query, args.key, args.value)
+    check_list_shapes(args.block_lists, args.block_grid, args.query)
+    parse_hints(args.hints)
+    program = checked_program(args.mods, args.captures, args.query.device)
+    if program.score and DTYPES[program.score[-1].dtype] != compute_dtype(args.query.dtype):
+        raise ValueError(
+            f"flex_attention: mods was recorded for {program.score[-1].dtype} scores, but query "
+            f"is {args.query.dtype}. Export the program again with inputs of this dtype."
+        )
+    return program
+
+
+def checked_call(args: Arguments) -> AttentionCall:
+    program = check_arguments(args)
+    query, key = args.query, args.key
+    if max(*query.shape[:3], key.shape[2]) > MAX_LENGTH:
+        raise ValueError(
+            f"flex_attention: query has shape {tuple(query.shape)} and key {tuple(key.shape)}, "
+            f"but each dimension is limited to {MAX_LENGTH}. Split the call."
+        )
+    lists = fitted_lists(args.block_lists, args.block_grid, query.shape[2], key.shape[2])
+    return call_of(args, program, lists)
+
+
+def call_of(args: Arguments, program: Program, lists: BlockLists | None) -> AttentionCall:
+    return AttentionCall(
+        query=args.query,
+        key=args.key,
+        value=args.value,
+        program=program,
+        captures=args.captures,
+        lists=lists,
+        scale=resolved_scale(args.scale, args.query.shape[3]),
+    )
+
+
+def check_backward_arguments(args: Arguments, upstream: Upstream, wanted: Sequence[int]) -> None:
+    query = args.query
+    per_output = (upstream.grad_out, upstream.out)
+    per_row = (upstream.grad_lse, upstream.row_max, upstream.row_sum)
+    for tensors, shape, dtype in (
+        (per_output, (*query.shape[:3], args.value.shape[3]), query.dtype),
+        (per_row, tuple(query.shape[:3]), compute_dtype(query.dtype)),
+    ):
+        for tensor in tensors:
+            if (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, dtype, query.device):
+                raise ValueError(
+                    f"flex_attention_backward: got {tensor.dtype} {tuple(tensor.shape)} on "
+                    f"{tensor.device} in place of {dtype} {shape} on {query.device}. "
+                    "Pass the forward op's results and gradients like them."
+                )
+    floating = {slot for slot, tensor in enumerate(args.tensors) if tensor.is_floating_point()}
+    if not floating.issuperset(wanted) or len(set(wanted)) != len(wanted):
+        raise ValueError(
+            f"flex_attention_backward: differentiated is {list(wanted)}. "
+            f"Name each of the floating-point tensors {sorted(floating)} at most once."
+        )
+
+
+def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
+    """Keeps a [batch, length, heads, head_dim] layout, so that merging heads needs no copy."""
+    batches, heads, length, own_depth = tensor.shape
+    depth = own_depth if depth is None else depth
+    # torchair gives wrong values for a view of a result that is not contiguous.
+    if tensor.stride(1) < tensor.stride(2) and not is_on_npu(tensor):
+        strides = (length * heads * depth, depth, heads * depth, 1)
+        return tensor.new_empty_strided((batches, heads, length, depth), strides)
+    return tensor.new_empty(batches, heads, length, depth)
+
+
+def empty_results(query: Tensor, value: Tensor) -> Results:
+    lse = query.new_empty(*query.shape[:3], dtype=compute_dtype(query.dtype))
+    out = empty_like_heads(query, value.shape[3])
+    return Results(out=out, lse=lse, row_max=torch.empty_like(lse), row_sum=torch.empty_like(lse))
+
+
+def empty_gradients(call: Arguments | AttentionCall, differentiated: Sequence[int]) -> Gradients:
+    query, key, value = map(empty_like_heads, call.qkv)
+    learned = [call.captures.tensors[slot] for slot in differentiated]
+    tensors = [tensor.new_empty(tensor.shape) for tensor in learned]
+    return Gradients(query=query, key=key, value=value, tensors=tensors)
+
+
+def fake_forward(args: Arguments) -> Results:
+    check_arguments(args)
+    if args.query.device.type == "npu":
+        # GE takes the head counts and the scale as attributes, so a graph is compiled for them.
+        for tensor in args.qkv:
+            int(tensor.shape[1]), int(tensor.shape[3])
+    return empty_results(args.query, args.value)
+
+
+def fake_backward(*arguments: Any) -> tuple[Any, ...]:
+    upstream, differentiated, args = BackwardArguments.of(*arguments)
+    check_arguments(args)
+    check_backward_arguments(args, upstream, differentiated)
+    return tuple(empty_gradients(args, differentiated))

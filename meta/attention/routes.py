@@ -1,0 +1,103 @@
+"""The terms in which a route is written. ops/attention/routes.py has the table of routes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_npu_ext.meta.attention.flex_attention import (
+    AttentionCall,
+    Gradients,
+    Results,
+    Upstream,
+    empty_gradients,
+    empty_results,
+)
+
+PORTABLE, FUSED = "portable", "fused"
+
+
+class Obstacle(NamedTuple):
+    """Why a route cannot serve a call.
+
+    `cause` is for programs, and docs/api.md lists it. `reason` completes "because ...", and
+    `way_out` is a sentence that says what would remove the obstacle.
+    """
+
+    cause: str
+    reason: str
+    way_out: str
+
+
+# An optional feature of a call is given as the obstacle that it is to a route without it. A route
+# declines each feature that it does not list in `accepts`, so none can be ignored by oversight.
+ROW_MAX = Obstacle(
+    cause="row_max",
+    reason="a gradient or max_scores needs each row's maximum",
+    way_out="Call under torch.no_grad(), and leave max_scores out.",
+)
+LEARNED = Obstacle(
+    cause="learned",
+    reason="a captured tensor needs a gradient, and the vendor's op gives none for a bias",
+    way_out="Detach the tensor if it is not being trained.",
+)
+PYTHON_MOD = "python_mod"
+
+
+def python_mod_feature(use: str) -> Obstacle:
+    """`use` says how a mod leaves the closed set."""
+    return Obstacle(
+        cause=PYTHON_MOD,
+        reason=f"{use}, which is outside the closed set of scalar operations",
+        way_out="Rewrite the mod without it.",
+    )
+
+
+class Job:
+    """A checked call, as the routes of its device get it. npu/job.py extends it."""
+
+    def __init__(self, call: AttentionCall) -> None:
+        self.call = call
+
+    @property
+    def is_empty(self) -> bool:
+        return has_no_pairs(self.call.extents)
+
+    def results_of_nothing(self) -> Results:
+        out, lse, row_max, row_sum = results = empty_results(self.call.query, self.call.value)
+        out.zero_(), lse.fill_(-torch.inf), row_max.fill_(-torch.inf), row_sum.zero_()
+        return results
+
+    def gradients_of_nothing(self, wanted: tuple[int, ...]) -> Gradients:
+        gradients = empty_gradients(self.call, wanted)
+        for gradient in (gradients.query, gradients.key, gradients.value, *gradients.tensors):
+            gradient.zero_()
+        return gradients
+
+
+def has_no_pairs(extents: tuple[Any, ...]) -> bool:
+    """A size that is not an int is symbolic, and a graph is never compiled for 0 of those."""
+    return any(isinstance(size, int) and size == 0 for size in extents)
+
+
+class Plan(NamedTuple):
+    """For a route that has nothing to decide. Other plans have a `reason` too, for `explain`."""
+
+    reason: str
+
+
+class Route(NamedTuple):
+    """One way to run a call. Each function takes the Job, and all but `plan` then the route's plan.
+
+    `plan` returns a plan or an Obstacle. It must not depend on anything that only backward knows,
+    so that both directions of a call take the same route. `backward` may be None if the route does
+    not accept ROW_MAX. `count_pairs` gives the scores that forward would compute.
+    """
+
+    name: str
+    family: str  # kernel_options may force either name, and `explain` reports both.
+    accepts: frozenset[str]
+    plan: Callable[[Any], Any]
+    forward: Callable[[Any, Any], Results]
+    backward: Callable[[Any, Any, Upstream, tuple[int, ...]], Gradients] | None
+    count_pairs: Callable[[Any, Any], int]

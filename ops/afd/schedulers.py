@@ -1,0 +1,60 @@
+"""The ops that wait until a micro-batch has arrived, each in a functional and an in-place form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.afd_runtime.cpu import schedulers as cpu
+from torch_npu_ext.afd_runtime.npu import graph as afd_graph
+from torch_npu_ext.afd_runtime.npu import schedulers as npu
+from torch_npu_ext.compat.torchair import register_converter
+from torch_npu_ext.meta.afd.schedulers import check_arguments
+from torch_npu_ext.ops.afd.effects import keep_in_order
+from torch_npu_ext.ops.afd.in_place import keep_in_place
+from torch_npu_ext.ops.library import LIBRARY, define
+
+
+def _define(name: str, keywords: str, on_cpu: Callable[..., Tensor], in_place: bool) -> Any:
+    def kernel(context: Tensor, **options: Any) -> Tensor:
+        check_arguments(name, context, **options)
+        if context.is_cpu:
+            return on_cpu(name, context, in_place, **options)
+        return npu.schedule(name, context, **options)
+
+    def fake(context: Tensor, **options: Any) -> Tensor:
+        check_arguments(name, context, **options)
+        return context if in_place else torch.empty_like(context)
+
+    kind, tags = ("Tensor(a!)", [torch.Tag.inplace]) if in_place else ("Tensor", [])
+    schema = f"{name}({kind} input, *, {keywords}) -> {kind}"
+    return define(schema, kernel, fake, tags=tags)
+
+
+def _define_pair(
+    name: str, keywords: str, on_cpu: Callable[..., Tensor], in_graph: Callable[..., Any]
+) -> tuple[Any, Any]:
+    def convert_on_copy(context: Any, **options: Any) -> Any:
+        return in_graph(afd_graph.copy(context), **options)
+
+    functional = _define(name, keywords, on_cpu, in_place=False)
+    in_place = _define(f"{name}_", keywords, on_cpu, in_place=True)
+    keep_in_order(LIBRARY, functional)
+    register_converter(functional, convert_on_copy)
+    keep_in_place(in_place, functional, in_graph)
+    return functional, in_place
+
+
+attention_worker_scheduler, attention_worker_scheduler_ = _define_pair(
+    "attention_worker_scheduler",
+    "float? timeout_s=None",
+    cpu.schedule_attention,
+    npu.convert_attention,
+)
+ffn_worker_scheduler, ffn_worker_scheduler_ = _define_pair(
+    "ffn_worker_scheduler",
+    "int sync_group_size=1, int execute_mode=0, float? timeout_s=None",
+    cpu.schedule_ffn,
+    npu.convert_ffn,
+)

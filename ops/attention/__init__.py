@@ -1,0 +1,1 @@
+"""Registers the attention ops, and chooses the route of each call."""

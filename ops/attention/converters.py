@@ -1,0 +1,89 @@
+"""The attention ops' GE converters. They get GE nodes in place of tensors and of SymInt lists."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch_npu_ext.meta.attention.arguments import Arguments
+from torch_npu_ext.meta.attention.block_lists import BlockLists, fitted_grid
+from torch_npu_ext.meta.attention.block_states import MaskSizes
+from torch_npu_ext.meta.attention.flex_attention import (
+    BackwardArguments,
+    Upstream,
+    call_of,
+)
+from torch_npu_ext.meta.attention.hints import parse_hints
+from torch_npu_ext.mods.graph import Captures
+from torch_npu_ext.mods.serialization import parse
+from torch_npu_ext.npu import classify
+from torch_npu_ext.npu.job import NpuJob
+from torch_npu_ext.npu.pairs import Renderer
+from torch_npu_ext.npu.targets.ge import GeTarget, array_of, known_sizes, output_of, sizes_of
+from torch_npu_ext.ops.attention.jobs import choose_route, for_backward
+
+
+def _seen_as(
+    args: Arguments, tensor: Callable[[Any], Any], sizes: Callable[[Any], Any]
+) -> Arguments:
+    args = args.with_tensors(map(tensor, args.all_tensors()))
+    return args._replace(ints=sizes(args.ints), block_grid=sizes(args.block_grid))
+
+
+def _known(nodes: Arguments) -> Arguments:
+    """The arguments as the compiler knows them, with fake tensors and SymInts."""
+    return _seen_as(nodes, lambda node: node.meta, known_sizes)
+
+
+def _job(nodes: Arguments, known: Arguments) -> NpuJob:
+    arrays, program = _seen_as(nodes, array_of, sizes_of), parse(nodes.mods)
+    known_lists = lists = None
+    if nodes.block_lists:
+        # GE has no check at run time, so this one becomes a guard of the compiled graph.
+        grid = fitted_grid(
+            known.block_lists, known.block_grid, known.query.shape[2], known.key.shape[2]
+        )
+        known_lists = BlockLists(grid=grid, tensors=tuple(known.block_lists))
+        *_, q_block, kv_block = arrays.block_grid
+        grid = grid._replace(
+            queries=arrays.query.shape[2],
+            keys=arrays.key.shape[2],
+            q_block=q_block,
+            kv_block=kv_block,
+        )
+        lists = BlockLists(grid=grid, tensors=tuple(arrays.block_lists))
+    call = call_of(arrays, program, lists)
+    return NpuJob(
+        target=GeTarget(),
+        known=call_of(known._replace(scale=call.scale), program, known_lists),
+        call=call,
+        hints=parse_hints(known.hints),
+        under_ge=True,
+        may_read_host=False,
+    )
+
+
+def convert_forward(*arguments: Any) -> list[Any]:
+    nodes = Arguments(*arguments)
+    known = _known(nodes)
+    job = _job(nodes, known)
+    choice = choose_route(job, known)
+    choice.warn_if_fallback()
+    return list(map(output_of, choice.forward(job)))
+
+
+def convert_backward(*arguments: Any) -> list[Any]:
+    upstream, differentiated, nodes = BackwardArguments.of(*arguments)
+    known = for_backward(_known(nodes), differentiated)
+    job, upstream = _job(nodes, known), Upstream(*map(array_of, upstream))
+    query, key, value, tensors = choose_route(job, known).backward(job, upstream, differentiated)
+    return [*map(output_of, (query, key, value)), list(map(output_of, tensors))]
+
+
+def convert_block_states(
+    like: Any, mods: str, tensors: Any, ints: Any, floats: Any, sizes: Any, hints: str = ""
+) -> Any:
+    captures = Captures(tensors=list(map(array_of, tensors)), ints=sizes_of(ints), floats=floats)
+    renderer = Renderer(captures, like.meta.device, GeTarget())
+    states = classify.block_states(
+        renderer, parse(mods), MaskSizes(*sizes_of(sizes)), under_ge=True
+    )
+    return output_of(states)

@@ -1,0 +1,48 @@
+"""Turns the op's arguments into a job and its route. Kernels, converters and `explain` share it."""
+
+from collections.abc import Sequence
+
+from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
+from torch_npu_ext.meta.attention.flex_attention import checked_call
+from torch_npu_ext.meta.attention.hints import Hints, parse_hints
+from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job
+from torch_npu_ext.npu.job import NpuJob
+from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
+from torch_npu_ext.ops.attention.routes import Choice, choose
+
+
+def may_read_host(hints: Hints) -> bool:
+    return not (hints.in_graph or is_capturing())
+
+
+def for_backward(args: Arguments, differentiated: Sequence[int]) -> Arguments:
+    """Autograd has already set these hints, but a program may also call the backward op itself."""
+    return args.for_training(learned=parse_hints(args.hints).learned or bool(differentiated))
+
+
+def eager_job(args: Arguments, plan_for_ge: bool = False) -> Job:
+    """A job on real tensors. With `plan_for_ge` it is planned as a converter would plan it."""
+    call = checked_call(args)
+    if not is_on_npu(call.query):
+        return Job(call)
+    hints = parse_hints(args.hints)
+    return NpuJob(
+        target=EagerTarget(call.query.device),
+        known=call,
+        call=call,
+        hints=hints,
+        under_ge=plan_for_ge,
+        may_read_host=may_read_host(hints),
+    )
+
+
+def choose_route(job: Job, args: Arguments) -> Choice:
+    hints = parse_hints(args.hints)
+    present = ((LEARNED, hints.learned), (ROW_MAX, not hints.ignores_row_max))
+    return choose(
+        "npu" if isinstance(job, NpuJob) else args.query.device.type,
+        args.route,
+        is_empty=job.is_empty,
+        features=[feature for feature, is_present in present if is_present],
+        plan=lambda route: route.plan(job),
+    )

@@ -1,0 +1,132 @@
+"""The table of routes, and the one function that chooses among them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch_npu_ext._warnings import warn_once
+from torch_npu_ext.cpu import route as cpp
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.routes import PORTABLE, Job, Obstacle, Plan, Route
+from torch_npu_ext.npu.routes import band, decode, strips
+from torch_npu_ext.npu.routes import portable as portable_on_npu
+from torch_npu_ext.portable import route as portable
+
+AUTO = "auto"
+# Each device's routes, the cheapest first. The last one serves every call.
+ROUTES: dict[str, tuple[Route, ...]] = {
+    "cpu": (
+        cpp.ROUTE,
+        portable.ROUTE,
+    ),
+    "npu": (
+        decode.ROUTE,
+        band.ROUTE,
+        strips.ROUTE,
+        portable_on_npu.ROUTE,
+    ),
+}
+_ON_OTHER_DEVICES = (portable.ROUTE,)
+
+
+class Declined(NamedTuple):
+    """A route, and the fields of the Obstacle that it met."""
+
+    route: str
+    cause: str
+    reason: str
+    way_out: str
+
+
+class RouteRefused(ValueError):
+    """No route of the name in kernel_options can serve the call."""
+
+
+class Choice(NamedTuple):
+    route: Route
+    plan: Any
+    declined: tuple[Declined, ...] = ()
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.route.family == PORTABLE and bool(self.declined)
+
+    @property
+    def reason(self) -> str:
+        # The last route to decline is the most general one, so its obstacle is the one to remove.
+        return self.declined[-1].reason if self.is_fallback else str(self.plan.reason)
+
+    def warn_if_fallback(self) -> None:
+        if self.is_fallback:
+            warn_of_portable(self.declined[-1])
+
+    def forward(self, job: Job) -> Results:
+        return job.results_of_nothing() if job.is_empty else self.route.forward(job, self.plan)
+
+    def backward(self, job: Job, upstream: Upstream, wanted: Sequence[int]) -> Gradients:
+        if job.is_empty:
+            return job.gradients_of_nothing(tuple(wanted))
+        assert self.route.backward is not None  # Backward always has the feature ROW_MAX.
+        return self.route.backward(job, self.plan, upstream, tuple(wanted))
+
+    def count_pairs(self, job: Job) -> int:
+        return 0 if job.is_empty else self.route.count_pairs(job, self.plan)
+
+
+def routes_named(device_type: str, requested: str) -> tuple[Route, ...]:
+    """Raises if the device has none."""
+    routes = ROUTES.get(device_type, _ON_OTHER_DEVICES)
+    if requested != AUTO:
+        routes = tuple(route for route in routes if requested in (route.name, route.family))
+        if not routes:
+            _check_is_known(requested)
+            raise _refusal(requested, f"the tensors are on {device_type}")
+    return routes
+
+
+def choose(
+    device_type: str,
+    requested: str,
+    *,
+    is_empty: bool,
+    features: Sequence[Obstacle],
+    plan: Callable[[Route], Any],
+) -> Choice:
+    """The device's first route that answers to `requested`, has the features and finds a plan."""
+    routes = routes_named(device_type, requested)
+    if is_empty:
+        # No kernel runs, so nothing can be an obstacle.
+        return Choice(route=routes[-1], plan=Plan("there are no scores to compute"))
+    declined: list[Declined] = []
+    for route in routes:
+        lacking = [feature for feature in features if feature.cause not in route.accepts]
+        outcome = lacking[0] if lacking else plan(route)
+        if not isinstance(outcome, Obstacle):
+            return Choice(route=route, plan=outcome, declined=tuple(declined))
+        declined.append(Declined(route=route.name, **outcome._asdict()))
+    raise _refusal(requested, declined[-1].reason)
+
+
+def warn_of_portable(obstacle: Obstacle | Declined) -> None:
+    warn_once(
+        f"flex_attention: taking the slower portable route, because {obstacle.reason}. "
+        f"{obstacle.way_out} To take it without this warning, pass "
+        "kernel_options={'route': 'portable'}."
+    )
+
+
+def _check_is_known(requested: str) -> None:
+    every_route = [route for routes in ROUTES.values() for route in routes]
+    names = sorted({name for route in every_route for name in (route.name, route.family)})
+    if requested not in names:
+        raise ValueError(
+            f"flex_attention: kernel_options['route'] is {requested!r}. "
+            f"Choose one of {', '.join(map(repr, names))}, or leave it out. "
+            "If a later release exported this program, upgrade torch_npu_ext."
+        )
+
+
+def _refusal(requested: str, reason: str) -> RouteRefused:
+    return RouteRefused(
+        f"flex_attention: kernel_options['route'] is {requested!r}, which cannot serve this "
+        f"call: {reason}. Leave the option out, or pass 'portable'."
+    )

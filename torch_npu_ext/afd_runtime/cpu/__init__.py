@@ -1,0 +1,1 @@
+"""The AFD ops on CPU tensors, and their C++."""

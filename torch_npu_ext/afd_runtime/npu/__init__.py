@@ -1,0 +1,1 @@
+"""The AFD ops on NPU tensors, in eager and as GE nodes."""

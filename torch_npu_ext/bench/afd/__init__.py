@@ -1,0 +1,1 @@
+"""`npu-ext bench afd`."""

@@ -1,0 +1,1 @@
+"""`npu-ext bench attention` and `npu-ext demo`."""

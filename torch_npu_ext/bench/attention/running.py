@@ -1,0 +1,74 @@
+"""Runs the cases that `bench attention` was asked for, and writes their results."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TextIO
+
+import click
+from rich.console import Console
+
+from torch_npu_ext.bench.attention import npu_cost, npu_report, report
+from torch_npu_ext.bench.attention.language_model import ModelMissing
+from torch_npu_ext.bench.attention.npu_cost import NpuMeasurement
+from torch_npu_ext.bench.attention.problem import Measurement, Problem, Setup, WrongResult
+from torch_npu_ext.bench.attention.suites import Case
+from torch_npu_ext.bench.attention.variants import VARIANTS
+from torch_npu_ext.bench.output import as_text
+
+
+def on_cpu(suites: dict[str, list[Case]]) -> tuple[dict[str, list[Measurement]], list[str]]:
+    """Each suite's measurements, and a message for each case that failed."""
+    tables: dict[str, list[Measurement]] = {}
+    wrong = []
+    for suite, cases in suites.items():
+        for case in cases:
+            click.echo(f"Measuring {case.variant}" + (f" of {suite}" if suite else ""), err=True)
+            try:
+                tables[suite] = [*tables.get(suite, ()), *case.measure()]
+            except (WrongResult, ModelMissing) as error:
+                wrong.append(str(error))
+    return tables, wrong
+
+
+def write_tables(tables: dict[str, list[Measurement]], form: str, output: TextIO) -> None:
+    if form == "table":
+        for measurements in tables.values():
+            Console(file=output, width=120).print(report.as_table(measurements))
+    elif tables and form == "markdown":
+        output.write("\n".join(map(report.as_markdown, tables.values())))
+    elif tables:
+        rows = [{**row, "suite": name} for name in tables for row in report.records(tables[name])]
+        output.write(as_text(rows, form))
+
+
+def on_npu(
+    variants: Sequence[str],
+    setup: Setup,
+    backward: bool,
+    modes: Sequence[str],
+    masks: Sequence[str],
+    rounds: int,
+) -> tuple[list[NpuMeasurement], list[str]]:
+    """The measurements, and a message for each one that failed."""
+    measurements, wrong = [], []
+    for name in dict.fromkeys(variants or VARIANTS):
+        click.echo(f"Measuring {name}", err=True)
+        problem = Problem(name, setup, backward=backward)
+        ways = itertools.product(modes, masks if problem.variant.mask_mod else masks[:1])
+        ours = [functools.partial(npu_cost.measure_ours, problem, *way) for way in ways]
+        for take in (*ours, functools.partial(npu_cost.measure_torch, problem)):
+            try:
+                measurements.append(take(rounds))
+            except WrongResult as error:
+                wrong.append(str(error))
+    return measurements, wrong
+
+
+def write_npu_table(
+    measurements: Sequence[NpuMeasurement], setup: Setup, form: str, output: TextIO
+) -> None:
+    if measurements and form == "table":
+        Console(file=output, width=100).print(npu_report.as_table(measurements, setup))
+    elif measurements:
+        output.write(as_text(npu_report.records(measurements, setup), form))

@@ -1,0 +1,95 @@
+"""One case of the CPU benchmark, and the named sets of cases behind the published figures."""
+
+from typing import NamedTuple
+
+from torch_npu_ext.bench.attention.block_mask import measure_block_mask
+from torch_npu_ext.bench.attention.first_call import measure_first_call
+from torch_npu_ext.bench.attention.language_model import DEFAULT_MODEL, measure_model
+from torch_npu_ext.bench.attention.problem import (
+    COMPILED_FLEX,
+    ONE_THREAD,
+    SDPA,
+    TENTH_LENGTH,
+    Measurement,
+    Problem,
+    Setup,
+    measure,
+)
+from torch_npu_ext.bench.attention.variants import CPU_VARIANTS
+
+
+class Phase(NamedTuple):
+    rounds: int
+    peers: tuple[str, ...]
+    other_peers: tuple[str, ...] = ()  # which run only if asked for
+
+
+PHASES = {
+    "forward": Phase(21, (COMPILED_FLEX, SDPA), (ONE_THREAD, TENTH_LENGTH)),
+    "forward_backward": Phase(21, (SDPA,), (ONE_THREAD, TENTH_LENGTH)),
+    "first_call": Phase(1, (COMPILED_FLEX,)),
+    "block_mask": Phase(21, (COMPILED_FLEX,)),
+    "model": Phase(5, (SDPA,)),
+}
+
+
+class Case(NamedTuple):
+    variant: str  # for the phase "model", the model's name
+    setup: Setup = Setup()
+    phase: str = "forward"
+    peers: tuple[str, ...] | None = None  # by default the phase's, as are the rounds
+    rounds: int | None = None
+
+    def measure(self) -> list[Measurement]:
+        usual = PHASES[self.phase]
+        peers = usual.peers if self.peers is None else self.peers
+        rounds = self.rounds or usual.rounds
+        if self.phase == "first_call":
+            return measure_first_call(self.variant, self.setup, peers, rounds)
+        if self.phase == "block_mask":
+            return measure_block_mask(self.variant, self.setup, peers, rounds)
+        if self.phase == "model":
+            return measure_model(self.variant, self.setup, peers, rounds)
+        problem = Problem(self.variant, self.setup, backward=self.phase == "forward_backward")
+        return measure(problem, peers, rounds, with_limits=True)
+
+
+def _full_and_causal(*setups_and_rounds: tuple[Setup, int]) -> list[Case]:
+    return [
+        Case(name, setup, rounds=rounds)
+        for setup, rounds in setups_and_rounds
+        for name in ("full", "causal")
+    ]
+
+
+# Slow cases take fewer rounds, so that all suites together take minutes.
+SUITES: dict[str, list[Case]] = {
+    "forward": [Case(name, rounds=11) for name in CPU_VARIANTS],
+    "bfloat16": [Case(name, Setup(dtype="bfloat16"), rounds=5) for name in CPU_VARIANTS],
+    "training": [Case(name, phase="forward_backward", rounds=5) for name in CPU_VARIANTS],
+    "short": [
+        Case("full", Setup(heads=32, kv_heads=8, length=8192, queries=1, head_dim=128)),
+        Case("causal", Setup(length=16)),
+    ],
+    "head_dims": _full_and_causal(*((Setup(head_dim=size), 5) for size in (32, 80, 128, 256))),
+    "sizes": _full_and_causal(
+        (Setup(length=128), 11),
+        (Setup(length=512), 11),
+        (Setup(length=16384, heads=1), 3),
+        (Setup(heads=1), 11),
+        (Setup(batch=8), 3),
+    ),
+    "scaling": [
+        *(
+            Case(name, Setup(heads=heads), peers=(ONE_THREAD,), rounds=11)
+            for heads in (8, 1)
+            for name in ("full", "causal")
+        ),
+        Case("window", Setup(length=20480), peers=(TENTH_LENGTH,), rounds=11),
+    ],
+    "first_call": [Case(name, phase="first_call") for name in ("causal", "alibi")],
+    "block_mask": [
+        Case(name, Setup(length=16384), "block_mask", rounds=7) for name in ("causal", "documents")
+    ],
+    "model": [Case(DEFAULT_MODEL, phase="model", rounds=3)],
+}

@@ -1,0 +1,139 @@
+"""Lets Dynamo trace a call that takes mods.
+
+Dynamo cannot follow the recorder. Instead it sees a higher-order op, which it handles as it does
+torch's flex_attention: each mod becomes a graph module, with its captures lifted to arguments.
+Calling the op then records those modules like any other mod, so the graphs that reach a backend
+hold only our custom ops.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch._functorch.autograd_function import autograd_function_apply
+from torch._ops import HigherOrderOperator
+
+from torch_npu_ext.compat.tracing import never_compiled
+
+Mod = Callable[..., Any]
+_VARIABLES_MODULE = "torch._dynamo.variables.higher_order_ops"
+
+
+class CallWithMods(HigherOrderOperator):
+    """Calls `body(score_mod, mask_mod, *operands)`."""
+
+    def __init__(self, name: str, body: Callable[..., Any]) -> None:
+        super().__init__(name)
+        self._body = body
+        wrapt.register_post_import_hook(self._introduce_to_dynamo, _VARIABLES_MODULE)
+
+    def _introduce_to_dynamo(self, variables: Any) -> None:
+        variables._hop_name_to_variable_class[self.name()] = _variable_class(variables)
+
+    @never_compiled
+    def __call__(  # The positions are those of torch's flex_attention op.
+        self,
+        score_like: torch.Tensor,
+        operands: tuple[Any, ...],
+        _value: None,
+        score_mod: Mod,
+        ends_in_mask_mod: tuple[Mod],
+        _scale: None,
+        _options: None,
+        score_captures: tuple[Any, ...] = (),
+        mask_captures: tuple[Any, ...] = (),
+    ) -> Any:
+        score, mask = _bound(score_mod, score_captures), _bound(ends_in_mask_mod[-1], mask_captures)
+        return self._body(score, mask, *operands)
+
+
+def _variable_class(variables: Any) -> type:
+    class CallWithModsVariable(variables.FlexAttentionHigherOrderVariable):
+        def create_wrapped_node(self, tx: Any, *args: Any) -> Any:
+            # Tracing a mod swaps Dynamo's table of side effects for a copy, but objects whose
+            # attributes were set before keep writing to the old one. The caller's later writes,
+            # such as `self.step = 2` after the attention, would be lost.
+            table = tx.output.side_effects
+            traced = super().create_wrapped_node(tx, *args)
+            vars(table).update(vars(tx.output.side_effects))
+            tx.output.side_effects = table
+            return traced
+
+    return CallWithModsVariable
+
+
+def _bound(mod: Mod, captures: tuple[Any, ...]) -> Mod:
+    if not isinstance(mod, torch.fx.GraphModule):  # After a graph break, it is the user's own.
+        return mod
+    if mod.graph.find_nodes(op="call_function", target=autograd_function_apply):
+        return lambda *inputs: _WithMappableFunctions(mod).run(*inputs, *captures)
+    # A graph module's __call__ prints each exception that passes, and OutsideClosedSet is routine.
+    return lambda *inputs: mod.forward(*inputs, *captures)
+
+
+class _WithMappableFunctions(torch.fx.Interpreter):
+    """Dynamo's own stand-in for an autograd.Function does not work under vmap."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not autograd_function_apply:
+            return super().call_function(target, args, kwargs)
+        forward_graph, backward_graph, *operands = args
+        is_tensor = [isinstance(operand, torch.Tensor) for operand in operands]
+        # Only tensors can be saved for backward. The rest are sizes.
+        sizes = [None if t else operand for operand, t in zip(operands, is_tensor, strict=True)]
+
+        class InsideTheMod(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(*inputs: Any) -> Any:
+                return forward_graph(*inputs)[0]
+
+            @staticmethod
+            def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+                ctx.save_for_backward(*itertools.compress(inputs, is_tensor))
+
+            @staticmethod
+            def backward(ctx: Any, *grads: Any) -> Any:
+                tensors = iter(ctx.saved_tensors)
+                inputs = [next(tensors) if size is None else size for size in sizes]
+                return backward_graph(*grads, *forward_graph(*inputs)[1])
+
+        return InsideTheMod.apply(*operands)
+
+
+def _unchanged_score(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return score
+
+
+def _everything(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+    return b.new_ones((), dtype=torch.bool)
+
+
+def _on_copies(mod: Mod) -> Mod:
+    """Dynamo refuses `score += bias` on the score that it passes in."""
+    return lambda *inputs: mod(*[value.clone() for value in inputs])
+
+
+def call_traced(
+    op: CallWithMods,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    operands: tuple[Any, ...],
+    score_dtype: torch.dtype,
+) -> Any:
+    """The first operand is a tensor on the device where the mods run."""
+    like = operands[0]
+    # If the score did not require grad, Dynamo would inline the forward of an autograd.Function
+    # inside the mod, and drop its backward.
+    needs_grad = score_mod is not None and torch.is_grad_enabled()
+    score_like = like.new_empty((), dtype=score_dtype, requires_grad=needs_grad)
+    score_mod = _unchanged_score if score_mod is None else _on_copies(score_mod)
+    mask_mod = _everything if mask_mod is None else _on_copies(mask_mod)
+    return op(score_like, operands, None, score_mod, (mask_mod,), None, None)

@@ -1,0 +1,93 @@
+"""torchair's converters, node builders and graph. Importing this module imports no torchair."""
+
+import functools
+import inspect
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+import wrapt
+
+_CONVERTERS = "torchair._ge_concrete_graph.fx2ge_converter"
+_INDEX_COPY_CONVERTER = "torchair._ge_concrete_graph.ge_converter.aten.index_copy"
+_COMPILER = "torchair.npu_fx_compiler"
+
+
+def register_converter(op: Any, converter: Callable[..., Any]) -> None:
+    """Gives torchair the op's GE converter, whether it is imported before us, later or never."""
+    # sys.modules["torchair"] may be torch_npu's lazy stand-in, so its presence proves nothing.
+    wrapt.register_post_import_hook(
+        lambda module: module.register_fx_node_ge_converter(op)(converter), _CONVERTERS
+    )
+
+
+def back_up_index_copy_converter(back_up: Callable[..., Any]) -> None:
+    """`back_up` gets the calls for which torchair's own converter raises NotImplementedError."""
+
+    def wrap(_module: Any) -> None:
+        op: Any = torch.ops.aten.index_copy.default
+        vendors = op._ge_converter
+
+        def converter(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return vendors(*args, **kwargs)
+            except NotImplementedError:  # In torch_npu 2.13 it does so for every call.
+                return back_up(*args)
+
+        converter.require_meta = vendors.require_meta  # type: ignore[attr-defined]
+        op._ge_converter = converter
+
+    wrapt.register_post_import_hook(wrap, _INDEX_COPY_CONVERTER)
+
+
+def is_torchair_tracing() -> bool:
+    """Nothing but the call stack says which backend asked for this trace."""
+    frame = inspect.currentframe()
+    # The module may also have been imported under its full name, inside torch_npu.
+    while frame and not frame.f_globals.get("__name__", "").endswith(_COMPILER):
+        frame = frame.f_back
+    return frame is not None
+
+
+# Only a converter calls the functions below, so torchair is already loaded.
+
+
+@functools.cache
+def ge() -> Any:
+    """The module with a function for each GE op, which adds a node to the graph being built."""
+    from torchair._ge_concrete_graph import ge_apis
+
+    return ge_apis
+
+
+def ge_dtype(dtype: torch.dtype) -> int:
+    from torchair.ge._ge_graph import torch_type_to_ge_type
+
+    return int(torch_type_to_ge_type(dtype))
+
+
+def _graph() -> Any:
+    from torchair.ge._ge_graph import get_default_ge_graph
+
+    return get_default_ge_graph()
+
+
+def _control_edge(node: Any) -> Any:
+    from torchair.ge._ge_graph import ControlTensor
+
+    return ControlTensor(node)
+
+
+def edge_from_latest(op_types: Container[str]) -> Any:
+    """A control edge from the newest node of one of these types, or None if there is none."""
+    nodes = (node for node in reversed(_graph().op) if node.type in op_types)
+    return next(map(_control_edge, nodes), None)
+
+
+def keep_latest_node() -> None:
+    """GE drops a node that no output needs, unless it is on this list."""
+    _graph().must_keep_ops.append(_control_edge(_graph().op[-1]))
+
+
+def set_on_latest_node(attribute: str, value: int) -> None:
+    _graph().op[-1].attr[attribute].i = value

@@ -1,0 +1,48 @@
+"""What code may do and know while a graph is being traced. Importing it imports no Dynamo."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps Dynamo out of a function that runs after a graph break, and out of all it calls.
+
+    torch.compiler.disable does the same, but imports Dynamo, which takes seconds.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the host may read it, which it may not while a graph is being traced."""
+    tracing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return not (tracing or torch._subclasses.fake_tensor.is_fake(tensor) or tensor.is_meta)
+
+
+def is_recording_graph() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def known_true(condition: Any) -> bool:
+    """Whether it holds at every size that a graph may see. Asking adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports sympy
+
+    return statically_known_true(condition)
+
+
+def fixed_value(size: Any) -> int | None:
+    """The number, if the graph is compiled for one value of this size. Asking adds no guard."""
+    return int(size) if isinstance(size, int) or size.node.expr.is_number else None
+
+
+def assert_at_run_time(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)

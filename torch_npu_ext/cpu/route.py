@@ -1,0 +1,187 @@
+"""The `cpp` route: allocates the results, and launches a generated kernel."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.cpu.call_layout import BLOCK_LISTS, TILE_KEYS, KernelSpec
+from torch_npu_ext.cpu.launch import (
+    BadBlockList,
+    KernelArguments,
+    integers_fit_32_bits,
+    launch,
+)
+from torch_npu_ext.cpu.pages import in_huge_pages
+from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
+from torch_npu_ext.meta.attention import flex_attention as meta
+from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH, BlockGrid, check_list_values
+from torch_npu_ext.meta.attention.flex_attention import AttentionCall
+from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Obstacle, Plan, Route
+from torch_npu_ext.mods.graph import Captures, Program
+from torch_npu_ext.mods.operations import DTYPE_NAMES
+from torch_npu_ext.portable.tiles import row_terms
+
+_MOST_LANES = 16
+# Every task of the backward kernel adds into its own copy of each captured tensor's gradient.
+_MAX_BYTES_OF_EXTRA_COPIES = 64 << 20
+_MAX_SPLITS = 16
+
+
+def obstacle() -> Obstacle | None:
+    try:
+        host_toolchain()
+    except CompilerMissing as missing:
+        reason = f"there is no C++ compiler: {missing}"
+        return Obstacle("compiler", reason, "Install g++ or clang++, or point CXX at one.")
+    return None
+
+
+def plan(job: Job) -> Plan | Obstacle:
+    return obstacle() or Plan(
+        f"the mods are inlined into a C++ kernel for {host_toolchain().instruction_set}"
+    )
+
+
+def forward(job: Job, _: Plan) -> meta.Results:
+    results = meta.empty_results(job.call.query, job.call.value)
+    in_huge_pages(results.out)
+    _launch("forward", job.call, results._asdict())
+    return results
+
+
+def count_pairs(job: Job, _: Plan) -> int:
+    return _launch("forward", job.call, {})  # Given no results to fill, the kernel only counts.
+
+
+def backward(
+    job: Job, _: Plan, upstream: meta.Upstream, differentiated: tuple[int, ...]
+) -> meta.Gradients:
+    call = job.call
+    shares, terms = _share_backward(call, differentiated), torch.stack(row_terms(upstream), -1)
+    depth = call.query.shape[3]
+    padded_depth = math.ceil(depth / _MOST_LANES) * _MOST_LANES
+    query_copies = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
+    tensors = {slot: call.captures.tensors[slot] for slot in differentiated}
+    copies = 1 if shares.tasks_own_heads else shares.tasks
+    tensor_copies = {
+        slot: t.new_zeros((copies, *(max(size, 1) for size in t.shape)), dtype=torch.float64)
+        for slot, t in tensors.items()
+    }
+    grad_key, grad_value = meta.empty_like_heads(call.key), meta.empty_like_heads(call.value)
+    arguments: KernelArguments = {
+        "grad_out": upstream.grad_out,
+        "row_terms": terms.contiguous(),
+        "grad_query": query_copies,
+        "grad_key": grad_key,
+        "grad_value": grad_value,
+        "tasks": shares.tasks,
+        "tasks_own_heads": int(shares.tasks_own_heads),
+        **{f"capture_gradients.t{slot}": summands for slot, summands in tensor_copies.items()},
+    }
+    _launch("backward", call, arguments, differentiated)
+    return meta.Gradients(
+        query=meta.empty_like_heads(call.query).copy_(_total(query_copies)[..., :depth]),
+        key=grad_key,
+        value=grad_value,
+        tensors=[
+            _total(tensor_copies[slot]).to(t.dtype) if t.numel() else t.new_zeros(t.shape)
+            for slot, t in tensors.items()
+        ],
+    )
+
+
+def _total(copies: Tensor) -> Tensor:
+    return copies[0] if len(copies) == 1 else copies.sum(0)
+
+
+class _BackwardShares(NamedTuple):
+    splits: int  # The keys of one head are cut into this many parts.
+    tasks: int
+    tasks_own_heads: bool = False
+
+
+def _share_backward(call: AttentionCall, differentiated: tuple[int, ...]) -> _BackwardShares:
+    batches, kv_heads, keys, _ = call.key.shape
+    threads = torch.get_num_threads()
+    copy_bytes = 8 * sum(call.captures.tensors[slot].numel() for slot in differentiated)
+    affordable = 1 + _MAX_BYTES_OF_EXTRA_COPIES // max(copy_bytes, 1)
+    if affordable < threads and all(_is_read_by_head(call.program, s) for s in differentiated):
+        return _BackwardShares(splits=1, tasks=kv_heads, tasks_own_heads=True)
+
+    heads = batches * kv_heads
+    threads = min(threads, affordable)
+    # With few heads, cut each so that the jobs divide evenly among the threads.
+    even = threads // math.gcd(heads, threads) if heads < 4 * threads else 1
+    splits = min(even, math.ceil(2 * threads / heads), math.ceil(keys / TILE_KEYS), _MAX_SPLITS)
+    jobs = heads * splits
+    return _BackwardShares(splits=splits, tasks=min(jobs, threads) if differentiated else jobs)
+
+
+def _is_read_by_head(program: Program, slot: int) -> bool:
+    """Whether different heads never read the same element of a captured tensor."""
+    nodes = program.score or ()
+    dims = set(range(program.tensors[slot].rank))
+    for node in nodes:
+        if node.op == "lookup" and node.attr == slot:
+            dims &= {dim for dim, arg in enumerate(node.args) if nodes[arg].op == "head"}
+    return bool(dims)
+
+
+def spec_and_inputs(
+    kind: Literal["forward", "backward"], call: AttentionCall, differentiated: tuple[int, ...] = ()
+) -> tuple[KernelSpec, KernelArguments]:
+    """The kernel, and the arguments that both kinds take."""
+    spec = KernelSpec(
+        kind=kind,
+        program=call.program,
+        dtype=DTYPE_NAMES[call.query.dtype],
+        integers_fit_32_bits=integers_fit_32_bits(call.program, call.captures, call.extents),
+        differentiated=differentiated,
+    )
+    lists = call.lists
+    return spec, {
+        "attention.query": call.query,
+        "attention.key": call.key,
+        "attention.value": call.value,
+        **{m.path: t for m, t in zip(BLOCK_LISTS, lists.tensors if lists else (), strict=False)},
+        "attention.q_block": lists.grid.q_block if lists else MAX_LENGTH,
+        "attention.kv_block": lists.grid.kv_block if lists else MAX_LENGTH,
+        "attention.scale": float(call.scale),
+    }
+
+
+def _launch(
+    kind: Literal["forward", "backward"],
+    call: AttentionCall,
+    arguments: KernelArguments,
+    differentiated: tuple[int, ...] = (),
+) -> int:
+    spec, inputs = spec_and_inputs(kind, call, differentiated)
+    try:
+        return launch(spec, {**inputs, **arguments}, call.captures)
+    except BadBlockList:
+        assert call.lists is not None
+        check_list_values(call.lists)  # This raises, and names the entry.
+        raise
+
+
+def classify(program: Program, captures: Captures, grid: BlockGrid, states: Tensor) -> None:
+    extents = (states.shape[0], states.shape[1], grid.queries, grid.keys)
+    narrow = integers_fit_32_bits(program, captures, extents)
+    spec = KernelSpec(
+        kind="classify", program=program, dtype="float32", integers_fit_32_bits=narrow
+    )
+    launch(spec, {"states": states, **grid._asdict()}, captures)
+
+
+ROUTE = Route(
+    name="cpp",
+    family="cpp",
+    accepts=frozenset({ROW_MAX.cause, LEARNED.cause}),
+    plan=plan,
+    forward=forward,
+    backward=backward,
+    count_pairs=count_pairs,
+)

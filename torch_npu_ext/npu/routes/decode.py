@@ -1,0 +1,89 @@
+"""`fused_decode`: one query for each head, in one launch of the vendor's inference op."""
+
+from typing import NamedTuple
+
+import torch
+
+from torch_npu_ext.compat.tracing import known_true
+from torch_npu_ext.meta.attention.flex_attention import Results
+from torch_npu_ext.meta.attention.routes import FUSED, Obstacle, Route
+from torch_npu_ext.npu import vendor_attention as vendor
+from torch_npu_ext.npu.facts import Facts
+from torch_npu_ext.npu.job import NpuJob, RowResults
+from torch_npu_ext.npu.pairs import Strip
+from torch_npu_ext.npu.targets.interface import Masking, is_static
+
+_MAX_GROUP, _MAX_BATCH, _MAX_KEYS = 64, 65536, 262144
+
+
+class DecodePlan(NamedTuple):
+    """With one query the op ignores its sparse modes, so any mask has to be explicit."""
+
+    has_mask: bool
+
+    @property
+    def reason(self) -> str:
+        mask = "its mask" if self.has_mask else "no mask"
+        return f"one launch of the vendor's inference op, with {mask}"
+
+
+def plan(job: NpuJob) -> DecodePlan | Obstacle:
+    if obstacle := vendor.obstacle(job.facts) or _own_obstacle(job.facts):
+        return obstacle
+    bands = job.facts.bands
+    return DecodePlan(has_mask=bands is None or not all(band.shows_all for band in bands))
+
+
+def _own_obstacle(facts: Facts) -> Obstacle | None:
+    call = facts.call
+    batches, heads, queries, keys = call.extents
+    depth = call.query.shape[3]
+    way_out = "Another fused route serves such calls."
+    if not known_true(queries == 1):
+        return Obstacle("queries", "there is more than one query", way_out)
+    if vendor.has_bias(facts):
+        return Obstacle("bias", "score_mod adds a bias", way_out)
+    if facts.mask_differs_by_head:
+        return Obstacle("mask", "the mask may differ between heads", way_out)
+    if call.query.dtype is torch.float32:
+        return Obstacle("dtype", "the inference op has no float32", way_out)
+    if depth != call.value.shape[3] or depth % 16:
+        return Obstacle("size", "the head dims are not one multiple of 16", way_out)
+    if heads > _MAX_GROUP * call.key.shape[1] or batches > _MAX_BATCH or keys > _MAX_KEYS:
+        reason = (
+            f"the inference op takes at most {_MAX_GROUP} heads for each key head, "
+            f"{_MAX_BATCH} batch entries and {_MAX_KEYS} keys"
+        )
+        return Obstacle("size", reason, way_out)
+    return None
+
+
+def _strip(job: NpuJob, plan: DecodePlan) -> Strip:
+    whole = job.whole()
+    if not plan.has_mask:
+        return whole
+    (seen,) = job.strips(per_head=False)
+    # Picking keys out of a cache copies them, which only pays if most are left behind.
+    return whole if is_static(whole.pairs()) and 2 * seen.pairs() > whole.pairs() else seen
+
+
+def forward(job: NpuJob, plan: DecodePlan) -> Results:
+    def attend(strip: Strip) -> RowResults:
+        masking = vendor.explicit_masking(job, strip) if plan.has_mask else Masking()
+        out, lse = job.target.decode(vendor.launch_for(job, strip, masking))
+        # The op gives no maximum. lse with a sum of 1 stands for the same weights.
+        ones = job.target.full(lse.shape, 1, torch.float32)
+        return vendor.as_flex(job, RowResults(out=out, row_max=lse, row_sum=ones), masking)
+
+    return job.forward([_strip(job, plan)], attend)
+
+
+ROUTE = Route(
+    name="fused_decode",
+    family=FUSED,
+    accepts=frozenset(),
+    plan=plan,
+    forward=forward,
+    backward=None,
+    count_pairs=lambda job, plan: job.count_pairs([_strip(job, plan)]),
+)

@@ -1,0 +1,106 @@
+"""The `portable` route on an NPU: ordinary ops on strips of queries, with a recomputing backward.
+
+It differs from the tiles of `portable/` in needing no host read, so a graph can hold it.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.routes import LEARNED, PORTABLE, PYTHON_MOD, ROW_MAX, Plan, Route
+from torch_npu_ext.mods.derivatives import differentiate
+from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
+from torch_npu_ext.npu.pairs import Strip
+from torch_npu_ext.npu.targets.interface import Array, is_static
+from torch_npu_ext.portable.mod_values import through_score_mod
+from torch_npu_ext.portable.tiles import grouped, per_head_product, row_terms, shift_for
+
+
+def _strips(job: NpuJob) -> list[Strip]:
+    return job.strips(per_head=True)
+
+
+def _operands(job: NpuJob, strip: Strip) -> tuple[Array, Array, Array]:
+    queries = job.call.query.narrow(2, *strip.queries).to(job.dtype) * job.call.scale
+    keys, values = (
+        job.pairs.keys_of(array, strip).to(job.dtype) for array in (job.call.key, job.call.value)
+    )
+    return queries, keys, values
+
+
+def _modified(job: NpuJob, scores: Array, indices: Mapping[str, Array]) -> Array:
+    pairs = job.pairs
+    visible = pairs.visible(indices)
+    if pairs.score_mod:
+        result = pairs.evaluate(pairs.score_mod, {**indices, "score": scores}, visible)
+        scores = result.expand(*scores.shape)
+    return scores if visible is None else scores.where(visible, -torch.inf)
+
+
+def forward(job: NpuJob, plan: Plan) -> Results:
+    def attend(strip: Strip) -> RowResults:
+        queries, keys, values = _operands(job, strip)
+        scores = _modified(job, per_head_product(queries, keys.mT), job.pairs.indices(strip))
+        row_max = scores.amax(3, keepdim=True)
+        weights = (scores - shift_for(row_max)).exp()
+        row_sum = weights.sum(3, keepdim=True)
+        out = (per_head_product(weights, values) / row_sum).masked_fill(row_sum == 0, 0)
+        return RowResults(out=out.to(job.call.query.dtype), row_max=row_max, row_sum=row_sum)
+
+    return job.forward(_strips(job), attend)
+
+
+def backward(
+    job: NpuJob, plan: Plan, upstream: Upstream, differentiated: tuple[int, ...]
+) -> Gradients:
+    pairs, kv_heads = job.pairs, job.call.key.shape[1]
+    gradient = differentiate(pairs.score_mod, differentiated) if pairs.score_mod else None
+    tensors = {slot: job.call.captures.tensors[slot] for slot in differentiated}
+    sizes = {slot: math.prod(tensor.shape) for slot, tensor in tensors.items()}
+    totals = {slot: job.target.full((size,), 0, job.dtype) for slot, size in sizes.items()}
+
+    def pull_back(strip: Strip) -> StripGradients:
+        (queries, keys, values), indices = _operands(job, strip), pairs.indices(strip)
+        rows = job.rows_of(upstream, strip)
+        shift, inverse_sum, delta = (term.reshape(*term.shape, 1) for term in row_terms(rows))
+        grad_rows = rows.grad_out.to(job.dtype)
+        scores = per_head_product(queries, keys.mT)
+        weights = (_modified(job, scores, indices) - shift).exp() * inverse_sum
+        grad = (per_head_product(grad_rows, values.mT) - delta) * weights
+        if gradient:
+            inputs = {**indices, "score": scores, "grad": grad}
+            origin = job.target.full((1, 1, 1, 1), 0, torch.int64)
+            grad, shares = through_score_mod(
+                pairs.renderer, gradient, inputs, weights != 0, origin, job.dtype
+            )
+            for slot, offsets, share in shares:
+                if not (is_static(sizes[slot]) and sizes[slot] == 0):
+                    totals[slot] = totals[slot] + job.target.segment_sum(
+                        share, offsets, sizes[slot]
+                    )
+        return StripGradients(
+            query=per_head_product(grad, keys) * job.call.scale,
+            key=grouped(grad, kv_heads).mT @ grouped(queries, kv_heads),
+            value=grouped(weights, kv_heads).mT @ grouped(grad_rows, kv_heads),
+        )
+
+    gradients = job.backward(_strips(job), pull_back)
+    of_captures = [
+        job.target.cast(totals[slot], tensor.dtype).reshape(tuple(tensor.shape))
+        for slot, tensor in tensors.items()
+    ]
+    return gradients._replace(tensors=of_captures)
+
+
+ROUTE = Route(
+    name=PORTABLE,
+    family=PORTABLE,
+    # Mods outside the closed set never reach the op. portable/python/ runs them for this route.
+    accepts=frozenset({ROW_MAX.cause, LEARNED.cause, PYTHON_MOD}),
+    plan=lambda job: Plan("ordinary ops on strips of queries"),
+    forward=forward,
+    backward=backward,
+    count_pairs=lambda job, plan: job.count_pairs(_strips(job)),
+)

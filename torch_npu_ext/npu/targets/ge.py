@@ -1,0 +1,188 @@
+"""Runs the Ascend routes inside a torchair converter, where each step adds a GE node."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_npu_ext.compat.torchair import ge, ge_dtype
+from torch_npu_ext.compat.tracing import fixed_value
+from torch_npu_ext.npu.targets.ge_array import GeArray, constant, entry, size_list
+from torch_npu_ext.npu.targets.ge_operations import OPERATIONS
+from torch_npu_ext.npu.targets.interface import (
+    Array,
+    Launch,
+    Size,
+    build_compressed_mask,
+    is_static,
+)
+
+
+def plain(size: Any) -> Any:
+    """An int, if the compiler has fixed this size, and else the SymInt."""
+    return size if (value := fixed_value(size)) is None else value
+
+
+def array_of(node: Any) -> Array:
+    """A converter's tensor argument."""
+    shape = list(map(plain, node.meta.shape))
+    if not is_static(*shape):
+        sizes = ge().Shape(node, dtype=ge_dtype(torch.int64))
+        shape = [size if is_static(size) else entry(sizes, n) for n, size in enumerate(shape)]
+    return GeArray(node, shape, node.meta.dtype)
+
+
+def known_sizes(argument: Any) -> list[Any]:
+    """A converter's SymInt[] argument, as the ints and SymInts that the compiler knows."""
+    return list(argument if isinstance(argument, (list, tuple)) else map(plain, argument.meta))
+
+
+def sizes_of(argument: Any) -> list[Size]:
+    """The same argument as the graph computes it."""
+    known = known_sizes(argument)
+    return [size if is_static(size) else entry(argument, n) for n, size in enumerate(known)]
+
+
+def output_of(array: Array) -> Any:
+    """torchair writes each output's description on its node, so no two may share one."""
+    return ge().Identity(array.node)
+
+
+def _node(array: GeArray | None) -> Any:
+    return None if array is None else array.node
+
+
+class GeTarget:
+    def scalar(self, number: Any, dtype: torch.dtype) -> GeArray:
+        return constant(number, dtype)
+
+    def full(self, shape: Sequence[Size], number: float, dtype: torch.dtype) -> GeArray:
+        return GeArray(ge().Fill(size_list(shape), constant(number, dtype).node), shape, dtype)
+
+    def arange(self, start: Size, length: Size) -> GeArray:
+        bounds = (constant(n, torch.int64).node for n in (start, start + length, 1))
+        return GeArray(ge().Range(*bounds), (length,), torch.int64)
+
+    def cat(self, parts: Sequence[GeArray], dim: int) -> GeArray:
+        if len(parts) == 1:
+            return parts[0]
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        axis = constant(dim, torch.int64).node
+        node = ge().ConcatV2([part.node for part in parts], axis, N=len(parts))
+        return GeArray(node, shape, parts[0].dtype)
+
+    def apply(self, operation: str, *args: GeArray) -> GeArray:
+        return OPERATIONS[operation](*args)
+
+    def cast(self, array: GeArray, dtype: torch.dtype) -> GeArray:
+        return array.to(dtype)
+
+    def lookup(self, table: GeArray, indices: Sequence[GeArray]) -> GeArray:
+        if not indices:
+            return table
+        if any(is_static(size) and size == 0 for size in table.shape):
+            return constant(0, table.dtype)
+        offsets = indices[0]
+        for index, size in zip(indices[1:], table.shape[1:], strict=True):
+            offsets = offsets * size + index
+        return table.flatten().index_select(0, offsets)
+
+    def segment_sum(self, values: GeArray, segments: GeArray, count: Size) -> GeArray:
+        node = ge().UnsortedSegmentSum(
+            values.node, segments.node, constant(count, torch.int64).node
+        )
+        return GeArray(node, (count,), values.dtype)
+
+    def add_to_rows(self, total: GeArray, start: Size, part: GeArray) -> GeArray:
+        batches, heads, length, depth = total.shape
+        if is_static(length):  # With a dynamic length there is one strip, which has all the keys.
+            margins = (start, length - start - part.shape[2])
+            before, after = (
+                [self.full((batches, heads, rows, depth), 0, part.dtype)] if rows else []
+                for rows in margins
+            )
+            part = self.cat([*before, part, *after], 2)
+        return total + part
+
+    def compressed_mask(self, with_prefix: bool) -> GeArray:
+        """GE folds these nodes into one constant. Stored as one, it would be 4 MB in each layer."""
+        mask: GeArray = build_compressed_mask(self, with_prefix)
+        return mask
+
+    def attention(self, launch: Launch) -> tuple[GeArray, GeArray, GeArray]:
+        row_max, row_sum, _, out = self._training_op("FlashAttentionScore", launch)
+        rows = launch.query.shape[:3]
+        return (
+            GeArray(out, (*rows, launch.value.shape[3]), launch.query.dtype),
+            GeArray(row_max, (*rows, 8), torch.float32),
+            GeArray(row_sum, (*rows, 8), torch.float32),
+        )
+
+    def attention_backward(
+        self, launch: Launch, grad_out: GeArray, out: GeArray, row_max: GeArray, row_sum: GeArray
+    ) -> tuple[GeArray, GeArray, GeArray]:
+        nodes = self._training_op(
+            "FlashAttentionScoreGrad",
+            launch,
+            dy=grad_out.node,
+            attention_in=out.node,
+            softmax_max=row_max.node,
+            softmax_sum=row_sum.node,
+        )
+        query, key, value = (
+            GeArray(node, like.shape, like.dtype)
+            for node, like in zip(nodes, launch.qkv, strict=False)
+        )
+        return query, key, value
+
+    def _training_op(self, name: str, launch: Launch, **inputs: Any) -> Any:
+        """The wrappers' defaults differ from eager's and from each other's, so all are set.
+
+        No route sends a bias here.
+        """
+        masking, prefix = launch.masking, None
+        if masking.prefixes is not None:
+            # There is only one, because a graph cannot read a prefix for each batch entry.
+            prefix = self.full(launch.query.shape[:1], masking.prefixes[0], torch.int64).node
+        return _call(
+            name,
+            *(operand.node for operand in launch.qkv),
+            **inputs,
+            atten_mask=_node(masking.hidden),
+            prefix=prefix,
+            head_num=launch.query.shape[1],
+            input_layout="BNSD",
+            scale_value=launch.scale,
+            sparse_mode=masking.sparse_mode,
+            pre_tockens=masking.pre_tokens,
+            next_tockens=masking.next_tokens,
+            inner_precise=launch.inner_precise,
+        )
+
+    def decode(self, launch: Launch) -> tuple[GeArray, GeArray]:
+        query, key, value = launch.qkv
+        out, lse = _call(
+            "FusedInferAttentionScore",
+            *(query.node, [key.node], [value.node]),
+            atten_mask=_node(launch.masking.hidden),
+            num_heads=query.shape[1],
+            num_key_value_heads=key.shape[1],
+            scale=launch.scale,
+            input_layout="BNSD",
+            softmax_lse_flag=True,
+        )
+        return (
+            GeArray(out, query.shape, query.dtype),
+            GeArray(lse, (*query.shape[:3], 1), torch.float32),
+        )
+
+
+def _call(name: str, *leading: Any, **arguments: Any) -> Any:
+    """Adds a node. Its wrapper wants every optional input, and by position."""
+    wrapper = getattr(ge(), name)
+    parameters = inspect.signature(wrapper).parameters.values()
+    inputs = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][len(leading) :]
+    optional = [arguments.pop(input_name, None) for input_name in inputs]
+    return wrapper(*leading, *optional, **arguments)

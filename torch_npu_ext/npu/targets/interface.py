@@ -1,0 +1,104 @@
+"""What the Ascend routes are written against, so that one text serves eager and GE graphs.
+
+The routes compute on "arrays": tensors in eager, and `GeArray`s in a converter. They use only the
+methods that both have. A size may be an int, or under GE a 0-dim array.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+Array = Any
+Size = Any
+ANY_DISTANCE = 2**31 - 1
+
+
+class Masking(NamedTuple):
+    """The vendor's description of a mask and a bias. In `hidden`, True hides a pair.
+
+    `prefixes` has one entry for the whole batch, or one for each batch entry. `empty_rows` marks
+    the rows that see nothing, as `[..., rows, 1]`, and is None if there can be none. `extra_keys`
+    is the difference of the two lengths, if a sparse mode was chosen for one value of it.
+    """
+
+    hidden: Array | None = None
+    bias: Array | None = None
+    sparse_mode: int = 0
+    pre_tokens: int = ANY_DISTANCE
+    next_tokens: int = ANY_DISTANCE
+    prefixes: Sequence[int] | None = None
+    empty_rows: Array | None = None
+    extra_keys: int | None = None
+
+
+class Launch(NamedTuple):
+    """The operands of a vendor attention op, which computes `scale * (q @ k.T + bias)`."""
+
+    query: Array
+    key: Array
+    value: Array
+    scale: float
+    masking: Masking
+
+    @property
+    def qkv(self) -> tuple[Array, Array, Array]:
+        return self.query, self.key, self.value
+
+    @property
+    def inner_precise(self) -> int:
+        """The value 2 keeps rows that see nothing from spoiling the result, at some cost."""
+        return 0 if self.masking.empty_rows is None else 2
+
+
+class Target(Protocol):
+    def scalar(self, number: Any, dtype: torch.dtype) -> Array: ...
+
+    def full(self, shape: Sequence[Size], number: float, dtype: torch.dtype) -> Array: ...
+
+    def arange(self, start: Size, length: Size) -> Array: ...
+
+    def cat(self, parts: Sequence[Array], dim: int) -> Array: ...
+
+    def apply(self, operation: str, *args: Array) -> Array:
+        """An operation of the mods' closed set."""
+
+    def cast(self, array: Array, dtype: torch.dtype) -> Array: ...
+
+    def lookup(self, table: Array, indices: Sequence[Array]) -> Array: ...
+
+    def segment_sum(self, values: Array, segments: Array, count: Size) -> Array:
+        """Adds up the 1-D `values` that have the same number in `segments`."""
+
+    def add_to_rows(self, total: Array, start: Size, part: Array) -> Array:
+        """Adds `part` to `total[:, :, start:]`, which it may overwrite."""
+
+    def compressed_mask(self, with_prefix: bool) -> Array: ...
+
+    def attention(self, launch: Launch) -> tuple[Array, Array, Array]:
+        """The output, and the rows' maxima and sums, each `[B, H, Sq, 8]`."""
+
+    def attention_backward(
+        self, launch: Launch, grad_out: Array, out: Array, row_max: Array, row_sum: Array
+    ) -> tuple[Array, Array, Array]: ...
+
+    def decode(self, launch: Launch) -> tuple[Array, Array]:
+        """The inference op, for one query: the output, and lse as `[B, H, 1, 1]`."""
+
+
+def is_static(*sizes: Size) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def is_one(size: Size) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def build_compressed_mask(target: Target, with_prefix: bool) -> Array:
+    """The pattern that the vendor's sparse modes take at every length."""
+    side = 2048
+    columns = target.arange(0, side).reshape(1, side)
+    triangle = columns > target.arange(0, side).reshape(side, 1)
+    if not with_prefix:
+        return triangle
+    return target.cat([triangle, (columns >= side // 2).expand(side // 2, side)], 0)
