@@ -1,13 +1,19 @@
 """The one way to define an op, and the autocast and vmap rules that ops can share."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.dispatcher import tree_flatten, tree_unflatten, without_dispatch_key
+from torch_npu_ext.compat.dispatcher import (
+    list_positions,
+    tree_flatten,
+    tree_unflatten,
+    without_dispatch_key,
+)
 from torch_npu_ext.compat.tracing import never_compiled
 
 # torch.library.custom_op would import Dynamo on the first call.
@@ -37,11 +43,37 @@ def define(
     """
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op = getattr(getattr(torch.ops, library.ns), name).default
-    library.impl(name, never_compiled(kernel), "CompositeExplicitAutograd")
+    library.impl(name, restoring_empty_lists(op, kernel), "CompositeExplicitAutograd")
     if not has_gradient:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(op, fake, lib=library)
     return op
+
+
+def restoring_empty_lists(
+    op: Any, kernel: Callable[..., Any], leading: int = 0
+) -> Callable[..., Any]:
+    """AOTInductor passes None for an empty list. `leading` arguments come before the op's own."""
+    positions = [leading + position for position in list_positions(op)]
+    if not positions:
+        return never_compiled(kernel)
+
+    lists_among = operator.itemgetter(*positions, positions[0])  # Always a tuple.
+
+    @never_compiled
+    def restoring(*args: Any, **kwargs: Any) -> Any:
+        if None in lists_among(args):
+            args = tuple(
+                [] if arg is None and n in positions else arg for n, arg in enumerate(args)
+            )
+        return kernel(*args, **kwargs)
+
+    return restoring
+
+
+def register_autograd_kernel(op: Any, kernel: Callable[..., Any]) -> None:
+    """`kernel` gets the dispatch keys first."""
+    LIBRARY.impl(op, restoring_empty_lists(op, kernel, leading=1), "Autograd", with_keyset=True)
 
 
 def register_vmap_by_loop(op: Any) -> None:
@@ -74,9 +106,9 @@ def register_autocast_rule(op: Any, cast: Callable[..., tuple[Any, ...]]) -> Non
         with without_dispatch_key(key):
             return op(*args, **kwargs)
 
-    never_compiled(kernel)
+    restoring = restoring_empty_lists(op, kernel, leading=1)
     for key in _AUTOCAST_KEYS:
-        LIBRARY.impl(op, functools.partial(kernel, key), key)
+        LIBRARY.impl(op, functools.partial(restoring, key), key)
 
 
 def _map_by_loop(op: Any, info: Any, in_dims: Any, *args: Any) -> tuple[Any, Any]:

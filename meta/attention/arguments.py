@@ -61,10 +61,18 @@ class Arguments(NamedTuple):
         return Arguments._make(values)
 
     def with_hints(self, **changes: Any) -> "Arguments":
-        """Only the Ascend routes read hints, so other devices' calls and programs carry none."""
+        """For the hints that only the Ascend routes read. Other devices' calls carry none."""
         if not is_on_npu(self.query):
             return self
         return self._replace(hints=str(parse_hints(self.hints)._replace(**changes)))
+
+    def needing_gradients(self, query: bool, key: bool, value: bool) -> "Arguments":
+        if query and key and value:
+            return self
+        hints = parse_hints(self.hints)._replace(
+            no_query_grad=not query, no_key_grad=not key, no_value_grad=not value
+        )
+        return self._replace(hints=str(hints))
 
     def for_training(self, learned: bool) -> "Arguments":
         """Forward then takes the route that backward will, so that their scores agree."""

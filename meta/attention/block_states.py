@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu_ext.compat.tracing import holds, known_true
 from torch_npu_ext.meta.attention.block_lists import BlockGrid
 from torch_npu_ext.meta.attention.captures import checked_program
 from torch_npu_ext.meta.attention.hints import parse_hints
@@ -45,7 +46,7 @@ def check_sizes(sizes: Sequence[int]) -> None:
         lowest = 1 if name.startswith("BLOCK") else 0
         if isinstance(size, bool) or not isinstance(size, (numbers.Integral, torch.SymInt)):
             raise TypeError(f"create_block_mask: {name} is {size!r}. Pass an int.")
-        if size < lowest:
+        if holds(size < lowest):
             raise ValueError(f"create_block_mask: {name} is {size}. Pass at least {lowest}.")
 
 
@@ -61,4 +62,15 @@ def empty_states(
     parse_hints(hints)
     check_sizes(sizes)
     checked_program(mods, Captures(tensors=tensors, ints=ints, floats=floats), like.device)
-    return like.new_empty(MaskSizes(*sizes).states_shape, dtype=torch.uint8)
+    batches, heads, *blocks = MaskSizes(*sizes).states_shape
+    return like.new_empty((batches, heads, *map(_as_traced, blocks)), dtype=torch.uint8)
+
+
+def _as_traced(blocks: int) -> int:
+    """Export would assume that a dynamic count of blocks is never 1, and refuse short lengths.
+
+    It assumes nothing of a size that is only known at run time.
+    """
+    if isinstance(blocks, int) or not torch.compiler.is_exporting() or known_true(blocks > 1):
+        return blocks
+    return torch.library.get_ctx().new_dynamic_size()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu_ext.compat.tracing import holds
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.block_lists import (
     MAX_LENGTH,
@@ -20,8 +21,9 @@ from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPES
 
 INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+UNWANTED_SHAPE = (0,)
 _EQUAL_SIZES = (
-    ("batch size", 0, "key", "query"),
+    ("batch size", 0, "key", "query"),  # This one does not hold for shared keys.
     ("head_dim", 3, "key", "query"),
     ("batch size", 0, "value", "key"),
     ("head count", 1, "value", "key"),
@@ -48,11 +50,22 @@ class Upstream(NamedTuple):
     row_sum: Tensor
 
 
-class BackwardArguments(NamedTuple):
-    """`differentiated` has the positions of the captured tensors that need a gradient."""
+class Wanted(NamedTuple):
+    """Which gradients backward makes. `tensors` has the positions of those among the captures."""
 
+    query: bool
+    key: bool
+    value: bool
+    tensors: tuple[int, ...]
+
+    @property
+    def qkv(self) -> tuple[bool, bool, bool]:
+        return self.query, self.key, self.value
+
+
+class BackwardArguments(NamedTuple):
     upstream: Upstream
-    differentiated: Sequence[int]
+    wanted: Wanted
     args: Arguments
 
     @classmethod
@@ -70,11 +83,22 @@ class BackwardArguments(NamedTuple):
         upstream = Upstream(
             grad_out=grad_out, grad_lse=grad_lse, out=out, row_max=row_max, row_sum=row_sum
         )
-        return cls(upstream=upstream, differentiated=differentiated, args=Arguments(*arguments))
+        args = Arguments(*arguments)
+        hints = parse_hints(args.hints)
+        wanted = Wanted(
+            query=not hints.no_query_grad,
+            key=not hints.no_key_grad,
+            value=not hints.no_value_grad,
+            tensors=tuple(differentiated),
+        )
+        return cls(upstream=upstream, wanted=wanted, args=args)
 
 
 class Gradients(NamedTuple):
-    """Each has the name of the field of Arguments that it is the gradient of."""
+    """Each has the name of the field of Arguments that it is the gradient of.
+
+    One of the first three that is not wanted has the shape UNWANTED_SHAPE.
+    """
 
     query: Tensor
     key: Tensor
@@ -112,6 +136,15 @@ def resolved_scale(scale: float | None, depth: int) -> float:
     return 1 / math.sqrt(max(depth, 1)) if scale is None else scale
 
 
+def shares_keys(query: Tensor, key: Tensor) -> bool:
+    """Whether a batch shares one entry of keys. A graph is never compiled for a symbolic 1."""
+    return _is_one(key.shape[0]) and not _is_one(query.shape[0])
+
+
+def _is_one(size: Any) -> bool:
+    return isinstance(size, int) and size == 1
+
+
 def check_rank(name: str, tensor: Tensor) -> None:
     if tensor.dim() != 4:
         raise ValueError(
@@ -138,7 +171,7 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
                 "Move them to one device."
             )
     shapes = {"query": query.shape, "key": key.shape, "value": value.shape}
-    for what, dim, name, other in _EQUAL_SIZES:
+    for what, dim, name, other in _EQUAL_SIZES[shares_keys(query, key) :]:
         if shapes[name][dim] != shapes[other][dim]:
             raise ValueError(
                 f"flex_attention: {name} has {what} {shapes[name][dim]} but {other} has "
@@ -217,7 +250,7 @@ def empty_like_heads(tensor: Tensor, depth: int | None = None) -> Tensor:
     batches, heads, length, own_depth = tensor.shape
     depth = own_depth if depth is None else depth
     # torchair gives wrong values for a view of a result that is not contiguous.
-    if tensor.stride(1) < tensor.stride(2) and not is_on_npu(tensor):
+    if not is_on_npu(tensor) and holds(tensor.stride(1) < tensor.stride(2)):
         strides = (length * heads * depth, depth, heads * depth, 1)
         return tensor.new_empty_strided((batches, heads, length, depth), strides)
     return tensor.new_empty(batches, heads, length, depth)
@@ -229,9 +262,12 @@ def empty_results(query: Tensor, value: Tensor) -> Results:
     return Results(out=out, lse=lse, row_max=torch.empty_like(lse), row_sum=torch.empty_like(lse))
 
 
-def empty_gradients(call: Arguments | AttentionCall, differentiated: Sequence[int]) -> Gradients:
-    query, key, value = map(empty_like_heads, call.qkv)
-    learned = [call.captures.tensors[slot] for slot in differentiated]
+def empty_gradients(call: Arguments | AttentionCall, wanted: Wanted) -> Gradients:
+    query, key, value = (
+        empty_like_heads(tensor) if is_wanted else tensor.new_empty(UNWANTED_SHAPE)
+        for tensor, is_wanted in zip(call.qkv, wanted.qkv, strict=True)
+    )
+    learned = [call.captures.tensors[slot] for slot in wanted.tensors]
     tensors = [tensor.new_empty(tensor.shape) for tensor in learned]
     return Gradients(query=query, key=key, value=value, tensors=tensors)
 
@@ -246,7 +282,7 @@ def fake_forward(args: Arguments) -> Results:
 
 
 def fake_backward(*arguments: Any) -> tuple[Any, ...]:
-    upstream, differentiated, args = BackwardArguments.of(*arguments)
+    upstream, wanted, args = BackwardArguments.of(*arguments)
     check_arguments(args)
-    check_backward_arguments(args, upstream, differentiated)
-    return tuple(empty_gradients(args, differentiated))
+    check_backward_arguments(args, upstream, wanted.tensors)
+    return tuple(empty_gradients(args, wanted))

@@ -1,4 +1,4 @@
-"""What a caller knows about a call on an NPU, and a kernel cannot see from its other arguments."""
+"""What a caller knows about a call, and a kernel cannot see from its other arguments."""
 
 import functools
 import re
@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 
 from torch_npu_ext.mods.bands import Band
 
-_FLAGS = ("in_graph", "learned", "ignores_row_max", "no_lse_grad")
+_FLAGS = (
+    "in_graph",
+    "learned",
+    "ignores_row_max",
+    "no_lse_grad",
+    "no_query_grad",
+    "no_key_grad",
+    "no_value_grad",
+)
 _MARK = "mark="
 _BAND_CODE = re.compile(r"([0-9]{1,19}),([0-9]{1,19}),([0-9]{1,19})")
 # This is added to each bound, so that it can travel as a tensor's size and 0 can stand for none.
@@ -24,6 +32,9 @@ class Hints(NamedTuple):
     learned: bool = False
     ignores_row_max: bool = False
     no_lse_grad: bool = False
+    no_query_grad: bool = False
+    no_key_grad: bool = False
+    no_value_grad: bool = False
     mark: Mark = None
 
     def __str__(self) -> str:

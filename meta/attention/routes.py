@@ -10,6 +10,7 @@ from torch_npu_ext.meta.attention.flex_attention import (
     Gradients,
     Results,
     Upstream,
+    Wanted,
     empty_gradients,
     empty_results,
 )
@@ -57,18 +58,14 @@ class Job:
     """A checked call, as the routes of its device get it. npu/job.py extends it."""
 
     def __init__(self, call: AttentionCall) -> None:
-        self.call = call
-
-    @property
-    def is_empty(self) -> bool:
-        return has_no_pairs(self.call.extents)
+        self.call, self.is_empty = call, has_no_pairs(call.extents)
 
     def results_of_nothing(self) -> Results:
         out, lse, row_max, row_sum = results = empty_results(self.call.query, self.call.value)
         out.zero_(), lse.fill_(-torch.inf), row_max.fill_(-torch.inf), row_sum.zero_()
         return results
 
-    def gradients_of_nothing(self, wanted: tuple[int, ...]) -> Gradients:
+    def gradients_of_nothing(self, wanted: Wanted) -> Gradients:
         gradients = empty_gradients(self.call, wanted)
         for gradient in (gradients.query, gradients.key, gradients.value, *gradients.tensors):
             gradient.zero_()
@@ -99,5 +96,5 @@ class Route(NamedTuple):
     accepts: frozenset[str]
     plan: Callable[[Any], Any]
     forward: Callable[[Any, Any], Results]
-    backward: Callable[[Any, Any, Upstream, tuple[int, ...]], Gradients] | None
+    backward: Callable[[Any, Any, Upstream, Wanted], Gradients] | None
     count_pairs: Callable[[Any, Any], int]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_npu_ext.afd_runtime.cpu import receives as afd_receives
 from torch_npu_ext.afd_runtime.cpu import sends as afd_sends
 from torch_npu_ext.afd_runtime.npu import exchange as npu
+from torch_npu_ext.compat.functionalization import lower_as_itself
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.afd.receives import Batching, Combine
 from torch_npu_ext.meta.afd.sends import ResultSend, TokenSend
@@ -49,6 +50,7 @@ def _define(schema: str, arguments: Any, on_cpu: Callable[[Any], Any]) -> Any:
     op = define(schema, kernel, fake)
     keep_in_order(LIBRARY, op, check_traced)
     register_converter(op, convert)
+    lower_as_itself(op)
     return op
 
 

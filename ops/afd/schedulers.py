@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_npu_ext.afd_runtime.cpu import schedulers as cpu
 from torch_npu_ext.afd_runtime.npu import graph as afd_graph
 from torch_npu_ext.afd_runtime.npu import schedulers as npu
+from torch_npu_ext.compat.functionalization import lower_as_itself
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.afd.schedulers import check_arguments
 from torch_npu_ext.ops.afd.effects import keep_in_order
@@ -42,6 +43,7 @@ def _define_pair(
     in_place = _define(f"{name}_", keywords, on_cpu, in_place=True)
     keep_in_order(LIBRARY, functional)
     register_converter(functional, convert_on_copy)
+    lower_as_itself(functional)
     keep_in_place(in_place, functional, in_graph)
     return functional, in_place
 

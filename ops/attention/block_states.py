@@ -45,7 +45,7 @@ def _kernel(
     if not (pairs := math.prod(named_sizes.extents)):
         return states
     if is_on_npu(like) and not may_read_host(parse_hints(hints)):
-        renderer = Renderer(captures, like.device, EagerTarget(like.device))
+        renderer = Renderer(captures, like.device, EagerTarget(like.device), named_sizes.extents)
         return states.copy_(npu.block_states(renderer, program, named_sizes, under_ge=False))
     classify = portable.classify
     if like.is_cpu and pairs > PAIRS_WORTH_A_BUILD:

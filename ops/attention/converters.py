@@ -71,10 +71,10 @@ def convert_forward(*arguments: Any) -> list[Any]:
 
 
 def convert_backward(*arguments: Any) -> list[Any]:
-    upstream, differentiated, nodes = BackwardArguments.of(*arguments)
-    known = for_backward(_known(nodes), differentiated)
+    upstream, wanted, nodes = BackwardArguments.of(*arguments)
+    known = for_backward(_known(nodes), wanted.tensors)
     job, upstream = _job(nodes, known), Upstream(*map(array_of, upstream))
-    query, key, value, tensors = choose_route(job, known).backward(job, upstream, differentiated)
+    query, key, value, tensors = choose_route(job, known).backward(job, upstream, wanted)
     return [*map(output_of, (query, key, value)), list(map(output_of, tensors))]
 
 
@@ -82,8 +82,7 @@ def convert_block_states(
     like: Any, mods: str, tensors: Any, ints: Any, floats: Any, sizes: Any, hints: str = ""
 ) -> Any:
     captures = Captures(tensors=list(map(array_of, tensors)), ints=sizes_of(ints), floats=floats)
-    renderer = Renderer(captures, like.meta.device, GeTarget())
-    states = classify.block_states(
-        renderer, parse(mods), MaskSizes(*sizes_of(sizes)), under_ge=True
-    )
+    named_sizes = MaskSizes(*sizes_of(sizes))
+    renderer = Renderer(captures, like.meta.device, GeTarget(), named_sizes.extents)
+    states = classify.block_states(renderer, parse(mods), named_sizes, under_ge=True)
     return output_of(states)

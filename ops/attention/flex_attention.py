@@ -14,7 +14,6 @@ from torch_npu_ext.compat.autograd import (
     may_be_differentiated,
     outer_transforms_recording,
 )
-from torch_npu_ext.compat.dispatcher import tree_flatten
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention import flex_attention as meta
@@ -22,9 +21,15 @@ from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu, schema_
 from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Gradients, Results
 from torch_npu_ext.meta.attention.routes import has_no_pairs
 from torch_npu_ext.ops.attention import converters
+from torch_npu_ext.ops.attention.flops import register_with_flop_counter
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job, for_backward
 from torch_npu_ext.ops.attention.routes import routes_named
-from torch_npu_ext.ops.library import LIBRARY, define, register_autocast, register_vmap_by_loop
+from torch_npu_ext.ops.library import (
+    define,
+    register_autocast,
+    register_autograd_kernel,
+    register_vmap_by_loop,
+)
 
 
 def _as_promised(result: Tensor) -> Tensor:
@@ -41,11 +46,11 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _backward_kernel(*arguments: Any) -> tuple[Any, ...]:
-    upstream, differentiated, args = BackwardArguments.of(*arguments)
-    args = for_backward(args, differentiated)
+    upstream, wanted, args = BackwardArguments.of(*arguments)
+    args = for_backward(args, wanted.tensors)
     job = eager_job(args)
-    meta.check_backward_arguments(args, upstream, differentiated)
-    *of_qkv, of_captures = choose_route(job, args).backward(job, upstream, differentiated)
+    meta.check_backward_arguments(args, upstream, wanted.tensors)
+    *of_qkv, of_captures = choose_route(job, args).backward(job, upstream, wanted)
     return *map(_as_promised, of_qkv), of_captures
 
 
@@ -78,6 +83,7 @@ register_vmap_by_loop(flex_attention)
 register_vmap_by_loop(flex_attention_backward)
 register_converter(flex_attention, converters.convert_forward)
 register_converter(flex_attention_backward, converters.convert_backward)
+register_with_flop_counter()
 
 
 def _refuse_forward_mode() -> NoReturn:
@@ -93,7 +99,8 @@ class _FlexAttention(KernelFunction):
     @staticmethod
     def forward(ctx: Any, keyset: Any, args: Arguments, *tensors: Tensor) -> tuple[Tensor, ...]:
         _keyset, _args, *needs_grad = ctx.needs_input_grad
-        learned = args.with_tensors(needs_grad).tensors
+        needs = args.with_tensors(needs_grad)
+        learned, ctx.needs_qkv = needs.tensors, needs.qkv
         ctx.differentiated = [slot for slot, is_learned in enumerate(learned) if is_learned]
         args = args.for_training(learned=bool(ctx.differentiated))
         with outer_transforms_recording():
@@ -111,6 +118,7 @@ class _FlexAttention(KernelFunction):
     ) -> tuple[Any, ...]:
         out, row_max, row_sum, *tensors = ctx.saved_tensors
         args = ctx.without_tensors.with_tensors(tensors).with_hints(no_lse_grad=grad_lse is None)
+        args = args.needing_gradients(*ctx.needs_qkv)
         upstream = meta.Upstream(
             grad_out=torch.zeros_like(out) if grad_out is None else grad_out,
             grad_lse=torch.zeros_like(row_max) if grad_lse is None else grad_lse,
@@ -121,7 +129,9 @@ class _FlexAttention(KernelFunction):
         gradients = Gradients(*flex_attention_backward(*upstream, ctx.differentiated, *args))
         by_slot = dict(zip(ctx.differentiated, gradients.tensors, strict=True))
         gradients = gradients._replace(tensors=[*map(by_slot.get, range(len(args.tensors)))])
-        return None, None, *ctx.without_tensors._replace(**gradients._asdict()).all_tensors()
+        in_order = ctx.without_tensors._replace(**gradients._asdict()).all_tensors()
+        needed = zip((None, None, *in_order), ctx.needs_input_grad, strict=True)
+        return tuple(gradient if is_needed else None for gradient, is_needed in needed)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -149,7 +159,6 @@ class _FlexAttentionBackward(KernelFunction):
         _refuse_forward_mode()
 
 
-@never_compiled
 def _forward_with_autograd(keyset: Any, *arguments: Any) -> Any:
     args = Arguments(*arguments)
     tensors = args.all_tensors()
@@ -158,9 +167,9 @@ def _forward_with_autograd(keyset: Any, *arguments: Any) -> Any:
     return apply_kernel_function(_FlexAttention, keyset, args, *tensors)
 
 
-@never_compiled
 def _backward_with_autograd(keyset: Any, *args: Any) -> Any:
-    inputs = [leaf for leaf in tree_flatten(args)[0] if isinstance(leaf, Tensor)]
+    upstream, _, forward_args = BackwardArguments.of(*args)
+    inputs = [*upstream, *forward_args.all_tensors()]
     if not may_be_differentiated(inputs):
         return below_autograd(flex_attention_backward, keyset, *args)
     query, key, value, *tensors = apply_kernel_function(
@@ -170,5 +179,5 @@ def _backward_with_autograd(keyset: Any, *args: Any) -> Any:
 
 
 # With torch.library.register_autograd, torch.func.grad would raise and jvp would give zeros.
-LIBRARY.impl(flex_attention, _forward_with_autograd, "Autograd", with_keyset=True)
-LIBRARY.impl(flex_attention_backward, _backward_with_autograd, "Autograd", with_keyset=True)
+register_autograd_kernel(flex_attention, _forward_with_autograd)
+register_autograd_kernel(flex_attention_backward, _backward_with_autograd)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.cpu import route as cpp
-from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import PORTABLE, Job, Obstacle, Plan, Route
 from torch_npu_ext.npu.routes import band, decode, strips
 from torch_npu_ext.npu.routes import portable as portable_on_npu
@@ -62,11 +62,11 @@ class Choice(NamedTuple):
     def forward(self, job: Job) -> Results:
         return job.results_of_nothing() if job.is_empty else self.route.forward(job, self.plan)
 
-    def backward(self, job: Job, upstream: Upstream, wanted: Sequence[int]) -> Gradients:
+    def backward(self, job: Job, upstream: Upstream, wanted: Wanted) -> Gradients:
         if job.is_empty:
-            return job.gradients_of_nothing(tuple(wanted))
+            return job.gradients_of_nothing(wanted)
         assert self.route.backward is not None  # Backward always has the feature ROW_MAX.
-        return self.route.backward(job, self.plan, upstream, tuple(wanted))
+        return self.route.backward(job, self.plan, upstream, wanted)
 
     def count_pairs(self, job: Job) -> int:
         return 0 if job.is_empty else self.route.count_pairs(job, self.plan)

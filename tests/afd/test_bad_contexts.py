@@ -188,11 +188,60 @@ def test_a_window_that_was_freed_under_its_holder_is_refused(free):
         afd.ffn_worker_scheduler_(worker.context, timeout_s=0)
 
 
+def large_window():
+    """Freeing it unmaps it, so a wait that went on reading would crash."""
+    return torch.zeros(64 << 20, dtype=torch.int8)
+
+
 @both_sides
 def test_a_window_that_moves_during_a_wait_ends_it(side):
-    memory = bytearray(1024)  # outlives the move, so that the wait reads no freed memory
-    worker = Worker(Sizes(side), window=torch.frombuffer(memory, dtype=torch.int8))
+    worker = Worker(Sizes(side), window=large_window())
     waiting = started(SCHEDULERS[side, True], worker.context)
+    assert_waiting(waiting)
+    worker.window.share_memory_()
+    with pytest.raises(RuntimeError, match="has been freed or moved"):
+        waiting.result(GIVE_UP_S)
+
+
+@both_sides
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize(
+    "resize", [lambda w: w.untyped_storage().resize_(0), lambda w: w.resize_(2 * len(w))]
+)
+def test_a_window_cannot_be_resized_during_a_wait(side, is_shared, resize):
+    window = large_window().share_memory_() if is_shared else large_window()
+    worker = Worker(Sizes(side), window=window)
+    waiting = started(SCHEDULERS[side, True], worker.context)
+    assert_waiting(waiting)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        resize(window.view(-1))
+    assert window.is_shared() == is_shared
+    worker.holder.stop_schedule()
+    waiting.result(GIVE_UP_S)
+
+
+def test_two_waits_on_one_window_give_it_back_whole():
+    window = large_window()
+    workers = [Worker(Sizes(FFN), window=window) for _ in range(2)]
+    waits = [started(SCHEDULERS[FFN, True], worker.context) for worker in workers]
+    for waiting in waits:
+        assert_waiting(waiting)
+    for worker, waiting in zip(workers, waits, strict=True):
+        assert not window.untyped_storage().resizable()
+        worker.holder.stop_schedule()
+        waiting.result(GIVE_UP_S)
+    del workers, worker, waits, waiting
+    assert window.untyped_storage().resizable()
+    assert window.fill_(1).all()
+
+
+def test_a_data_op_holds_its_window_too():
+    worker = Worker(Sizes(ATTENTION), window=large_window())
+    scales = torch.ones(worker.sizes.micro_batch_size, worker.sizes.selected_expert_num - 1)
+    layer = torch.zeros(1, dtype=torch.int32)
+    waiting = started(
+        lambda: afd.attention_worker_combine(worker.context, scales, layer, 16, need_schedule=1)
+    )
     assert_waiting(waiting)
     worker.window.share_memory_()
     with pytest.raises(RuntimeError, match="has been freed or moved"):

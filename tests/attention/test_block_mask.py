@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from harness import (
+    AOT,
     AOT_DYNAMIC,
     CPP,
     GE,
@@ -13,10 +14,13 @@ from harness import (
     NPU,
     NPU_INDUCTOR,
     PORTABLE,
+    Mode,
+    assert_close,
     causal,
     in_modes,
     make_qkv,
 )
+from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
@@ -136,3 +140,57 @@ def test_explain_is_printable():
     explained = ext.explain(*make_qkv())
     assert (explained.route, explained.computed_share) == ("cpp", 1.0)
     assert str(explained) == f"route cpp: {explained.reason}; computes 100.0% of the score pairs"
+
+
+def test_a_tensor_as_dq_kv_order_is_refused():
+    with pytest.raises(ValueError, match=r"dq_kv_order is a tensor. Pass a bool"):
+        ext.create_block_mask(
+            causal, 1, 1, 8, 8, compute_dq_write_order=True, dq_kv_order=torch.arange(2)
+        )
+
+
+class MaskedInside(torch.nn.Module):
+    def forward(self, x):
+        mask = ext.create_block_mask(causal, None, None, x.shape[2], x.shape[2], x.device)
+        return ext.flex_attention(x, x, x, block_mask=mask)
+
+
+@in_modes(Mode(), NPU)
+@pytest.mark.compiles
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_that_builds_its_mask_takes_one_block_too(mode, strict):
+    example = (torch.randn(1, 2, 300, 16).half().to(mode.device),)
+    shapes = ({2: torch.export.Dim("length", min=2, max=1000)},)
+    program = torch.export.export(MaskedInside(), example, dynamic_shapes=shapes, strict=strict)
+    for module in (program.module(), program.run_decompositions().module()):
+        for length in (2, 128, 129, 700):
+            x = torch.randn(1, 2, length, 16).half()
+            assert_close(module(x.to(mode.device)).cpu(), reference(x, x, x, None, causal)[0])
+
+
+data_dependent = in_modes(AOT, INDUCTOR, NPU_INDUCTOR, Mode(backend="aot_eager", device="npu"))
+
+
+@data_dependent
+def test_a_length_may_be_read_from_a_tensor(mode):
+    def count_blocks(is_token):
+        length = is_token.sum().item()
+        return ext.create_block_mask(
+            causal, 1, 1, length, length, is_token.device
+        ).full_kv_num_blocks
+
+    compiled = mode.compile(count_blocks)
+    assert compiled(torch.arange(500) < 384).tolist() == [[[0, 1, 2]]]
+    assert compiled(torch.arange(500) < 9).tolist() == [[[0]]]
+
+
+@data_dependent
+def test_a_length_may_depend_on_data(mode):
+    def attend(x, is_token):
+        return MaskedInside()(x.index_select(2, is_token.nonzero()[:, 0]))
+
+    compiled, x = mode.compile(attend), torch.randn(1, 2, 300, 16).half()
+    for length in (300, 100, 1):
+        tokens = x[:, :, :length]
+        expected = reference(tokens, tokens, tokens, None, causal)[0]
+        assert_close(compiled(x, torch.arange(300) < length), expected)

@@ -91,6 +91,22 @@ for mask_mod in (causal, lambda b, h, i, j: ids[i] == ids[j]):
     assert 0 < documents < 200
 
 
+@pytest.mark.processes
+@pytest.mark.parametrize("route", ["cpp", "portable"])
+def test_backward_over_shared_keys_takes_memory_of_their_order(route):
+    code = """
+query = torch.randn(256, 2, 1, 64, requires_grad=True)
+key, value = (torch.randn(1, 2, 8192, 64, requires_grad=True) for _ in range(2))
+attend = Mode(sys.argv[1]).attention()
+own_pages = lambda b, h, i, j: j // 32 == b
+qkv = query, key, value
+train = lambda: torch.autograd.grad(attend(*qkv, mask_mod=own_pages).sum(), qkv)
+print(peak_megabytes(train) * 2**20 / (key.nbytes + value.nbytes))
+"""
+    # A gradient for each batch entry would make this 256.
+    assert 0.9 < float(run_python(PREAMBLE + code, route, **MALLOC).stdout) < 16
+
+
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs them")
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_large_result_asks_for_huge_pages(grad):

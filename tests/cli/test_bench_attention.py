@@ -11,6 +11,7 @@ from harness import run
 from torch_npu_ext.bench import timing
 from torch_npu_ext.bench.attention import block_mask, limits, suites
 from torch_npu_ext.bench.attention import problem as bench
+from torch_npu_ext.bench.output import as_text
 from torch_npu_ext.bench.timing import Timing, time_interleaved
 from torch_npu_ext.cli.main import main
 
@@ -214,3 +215,11 @@ def test_peers_take_turns():
     assert turns == list("ababa")
     assert set(timings) == {"a", "b"}
     assert Timing.of([0.001, 0.002, 0.003, 0.004, 0.1]) == pytest.approx((3, 2, 4))
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+a", "-a", " @SUM(A1)", "\t=a", "\r=a"])
+def test_no_text_becomes_a_formula_and_numbers_stay_numbers(name):
+    text = as_text([{"model": name, "change": -1.5, "count": -2, "none": None}], "csv")
+    ((model, *others),) = list(csv.reader(text.splitlines()))[1:]
+    assert model == "'" + name.replace("\r", " ")
+    assert others == ["-1.5", "-2", ""]

@@ -130,6 +130,7 @@ HCCL = owner("torch_npu._C._distributed_c10d.ProcessGroupHCCL")
 # The names whose source does not show what they are looked up on.
 PROBES = {
     "_version": owner("torch.Tensor"),
+    "_swap_data_ptr_": owner("torch.UntypedStorage"),
     "_schema": lambda name: hasattr(torch.ops.aten.add.Tensor, name),
     "_dispatch_cache": lambda name: hasattr(torch.ops.higher_order.flex_attention, name),
     "_FrameAction": owner("torch._C._dynamo.eval_frame"),

@@ -1,4 +1,4 @@
-// Runs one kernel launch that test_targets.py has written to standard input, and writes the
+// Runs one kernel launch that tests/emulation.py has written to standard input, and writes the
 // memory back. Each region gets an allocation of its exact size, for the address sanitizer.
 
 #include <cstdint>

@@ -1,20 +1,17 @@
 """One source for every compiler and instruction set."""
 
-import ctypes
 import functools
 import platform
-import struct
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+from emulation import Emulated
 from harness import CPP, assert_close, causal, check, make_qkv, require_compilers, run
 from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
-from torch_npu_ext.cpu import launch, route
+from torch_npu_ext.cpu import launch
 from torch_npu_ext.cpu.call_layout import KernelSpec
 from torch_npu_ext.cpu.source import render_source
 from torch_npu_ext.jit import toolchain
@@ -135,49 +132,6 @@ def test_the_instruction_set_follows_the_host(machine, capability, chosen, monke
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: capability)
     assert host_instruction_set() == chosen
-
-
-class Emulated:
-    """Runs each launch in another process: memory goes there through a file, and comes back."""
-
-    def __init__(self, folder, toolchain, emulator=()):
-        self.folder, self.toolchain, self.emulator = folder, toolchain, emulator
-        self.programs, self.storages = {}, {}
-
-    def install(self, monkeypatch):
-        monkeypatch.setattr(route, "launch", self.launch)
-        monkeypatch.setattr(launch, "kernel_function", self.kernel_function)
-        monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
-
-    def launch(self, spec, arguments, captures):
-        tensors = [
-            t for t in (*arguments.values(), *captures.tensors) if isinstance(t, torch.Tensor)
-        ]
-        self.storages = {
-            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors
-        }
-        return launch.launch(spec, arguments, captures)
-
-    def kernel_function(self, spec):
-        if spec not in self.programs:
-            program = self.programs[spec] = self.folder / f"kernel{len(self.programs)}"
-            program.with_suffix(".cpp").write_text(render_source(spec))
-            sources = (program.with_suffix(".cpp"), Path(__file__).with_name("replay.cpp"))
-            run(*self.toolchain.command, *self.toolchain.flags, *sources, "-o", program)
-        return functools.partial(self.replay, self.programs[spec])
-
-    def replay(self, program, packed):
-        _, _, report = struct.unpack_from("3q", packed)
-        regions = {**self.storages, report: 48}
-        request = struct.pack("2q", len(packed), len(regions)) + packed
-        for address, size in regions.items():
-            request += struct.pack("2q", address, size) + ctypes.string_at(address, size)
-        reply = subprocess.run(
-            [*self.emulator, program], input=request, stdout=subprocess.PIPE, check=True
-        ).stdout
-        for address, size in regions.items():
-            ctypes.memmove(address, reply, size)
-            reply = reply[size:]
 
 
 @pytest.mark.other_compilers

@@ -6,7 +6,17 @@ import sys
 import pytest
 import torch
 import transformers
-from harness import AOT, assert_close, skip_outside_ci
+from harness import (
+    AOT,
+    GE,
+    NPU,
+    NPU_INDUCTOR,
+    assert_close,
+    causal,
+    in_modes,
+    may_take_portable,
+    skip_outside_ci,
+)
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import torch_npu_ext as ext
@@ -141,6 +151,54 @@ def test_packed_sequences_are_kept_apart():
     positions = torch.cat([torch.arange(7), torch.arange(10)])[None]
     tokens = torch.randint(99, (1, 17))
     assert_same_output(tiny("llama"), input_ids=tokens, position_ids=positions, use_cache=False)
+
+
+def packed(*lengths):
+    documents = [torch.randint(2, 99, (length,)).tolist() for length in lengths]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": document} for document in documents])
+    del batch["labels"]
+    return documents, batch
+
+
+def logits_one_by_one(model, documents):
+    using(model, "eager")
+    logits = torch.cat([model(torch.tensor([document])).logits for document in documents], 1)
+    using(model, "npu_ext")
+    return logits
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "gpt2", "gemma4_text"])
+@pytest.mark.parametrize("given", ["cache", "static_cache", "padding_mask", "block_mask"])
+def test_the_offsets_of_a_packed_batch_keep_its_documents_apart(kind, given):
+    model, (documents, batch) = tiny(kind), packed(7, 1, 9)
+    if given == "static_cache":
+        batch["cache"] = transformers.StaticCache(model.config, 30)
+    elif given == "padding_mask":
+        batch["attention_mask"] = torch.ones(1, 17, dtype=torch.long)
+    elif given == "block_mask":
+        model = tiny("llama")
+        batch["attention_mask"] = ext.create_block_mask(causal, 1, 1, 17, 17, "cpu", BLOCK_SIZE=2)
+    expected = logits_one_by_one(model, documents)
+    assert_close(model(**batch, use_cache=True).logits, expected)
+
+
+@may_take_portable
+@in_modes(AOT, NPU, GE, NPU_INDUCTOR)
+def test_they_do_so_in_every_mode(mode):
+    model, (documents, batch) = tiny("llama"), packed(7, 1, 9)
+    expected = logits_one_by_one(model, documents)
+    model.to(mode.device)
+    with torch.no_grad():
+        logits = mode.compile(lambda batch: model(**batch, use_cache=True).logits)(batch)
+    assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("offsets", [[0, 7, 30], [0, 9, 7, 17], [7, 17], []], ids=str)
+def test_offsets_that_do_not_fit_the_batch_are_refused(offsets):
+    batch = packed(7, 10)[1] | {"cu_seq_lens_q": torch.tensor(offsets, dtype=torch.int32)}
+    with pytest.raises(ValueError, match=r"cu_seq_lens_q is .*, but this call has 17 tokens"):
+        tiny("llama")(**batch)
 
 
 @pytest.mark.parametrize("form", ["additive", "bool", "block_mask"])

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import types
 import warnings
 
 import pytest
@@ -118,6 +119,25 @@ def test_an_unfit_folder_does_not_stop_the_call(folder, spoil, reason, monkeypat
     with pytest.warns(UserWarning, match=f"{reason}.*TORCH_NPU_EXT_CACHE_DIR"):
         assert load_library(SOURCE, host_toolchain()).answer() == 42
     assert not list(folder.glob("*.so"))
+
+
+@pytest.mark.parametrize("fills_at", [".cpp", ".part"])
+def test_a_full_disk_gives_one_warning_and_keeps_no_scraps(folder, fills_at):
+    folder.mkdir(0o700, parents=True)
+    sources = [SOURCE, SOURCE + " "]
+    for source in sources:
+        (folder / cache_key(source, host_toolchain())).with_suffix(fills_at).symlink_to("/dev/full")
+    with pytest.warns(UserWarning, match="No space left.*TORCH_NPU_EXT_CACHE_DIR") as given:
+        assert [load_library(source, host_toolchain()).answer() for source in sources] == [42, 42]
+    assert len(given) == 1
+    assert {file.suffix for file in folder.iterdir()} <= {".lock"}
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_compiler(folder, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: types.SimpleNamespace(free=0))
+    failing = host_toolchain()._replace(command=("false",))
+    with pytest.warns(UserWarning, match="too little"), pytest.raises(OSError, match="set TMPDIR"):
+        load_library(SOURCE, failing)
 
 
 def test_a_failed_build_shows_the_command_its_output_and_the_source(folder):

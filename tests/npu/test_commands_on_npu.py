@@ -191,6 +191,7 @@ def test_the_whole_check_passes_on_the_simulator():
 def few_checks(monkeypatch):
     monkeypatch.setattr(routes, "cpu_checks", lambda no_compiler: [])
     monkeypatch.setattr(routes, "CASES", routes.CASES[:1])
+    monkeypatch.setattr(routes, "PITFALLS", routes.PITFALLS[:1])
     monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])
 
 
@@ -201,7 +202,8 @@ def test_check_runs_each_route_in_each_mode_and_says_that_it_is_simulated(few_ch
     for mode in ("eager", "torchair static", "torchair dynamic", "inductor"):
         for route in ("fused_band", "fused_strips", "portable"):
             assert f"{route}, {mode}: causal" in text
-    assert "14 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
+        assert f"fused, {mode}: D = 192 with Dv = 128" in text
+    assert "20 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
 
 
 def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
@@ -215,7 +217,7 @@ def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
     text = words(invoke("doctor", "--check", status=1).stdout)
     assert "fused_band, eager: causal - ERROR RuntimeError: no such kernel" in text
     assert "inductor: causal - not run Inductor's compiler for Ascend is not installed" in text
-    assert "2 ok, 3 failed, 3 not run. The NPU was hardware" in text
+    assert "4 ok, 4 failed, 4 not run. The NPU was hardware" in text
 
 
 def adds_pse_after_the_scale(monkeypatch):

@@ -28,6 +28,8 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, and_masks, or_masks
 
 import torch_npu_ext as ext
+from torch_npu_ext.check import vendor_ops
+from torch_npu_ext.npu.targets import eager
 
 BFLOAT = torch.bfloat16
 offset, prefixes = torch.tensor(30), torch.tensor([35, 60])
@@ -77,13 +79,13 @@ def test_masks_are_recognised_however_they_are_spelled_and_near_misses_are_not(
     expected, mask_mod, monkeypatch
 ):
     (route, sparse_mode), given = expected, set()
-    real = torch.ops.npu.npu_fusion_attention_v3
+    real = vendor_ops.attention_ops()
 
     def noting(*args, **options):
         given.add(options["sparse_mode"])
-        return real(*args, **options)
+        return real.forward(*args, **options)
 
-    monkeypatch.setattr(torch.ops.npu, "npu_fusion_attention_v3", noting)
+    monkeypatch.setattr(eager, "training_ops", lambda device: real._replace(forward=noting))
     with routes_taken() as taken:
         check(NPU.attention(), make_qkv(40, 70, batch=2, dtype=BFLOAT), None, mask_mod)
     assert taken == ([route], [route])

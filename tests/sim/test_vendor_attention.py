@@ -448,7 +448,8 @@ def test_inference_without_keys_gives_zeros(npu):
 @pytest.mark.simulator
 @pytest.mark.parametrize("q_len", [1, SQ])
 def test_inference_poisons_an_uncorrected_empty_row(npu, q_len):
-    for result in infer(npu, *make_qkv(q_len), atten_mask=mask_with_empty_row(q_len)):
+    mask = mask_with_empty_row(q_len).expand(B, 1, -1, -1).contiguous()
+    for result in infer(npu, *make_qkv(q_len), atten_mask=mask):
         assert torch.equal(result.isnan(), (I[:q_len] == 0).expand(result.shape))
 
 

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from torch_npu_ext.attention.marks import mark_of
 from torch_npu_ext.meta.attention.captures import check_plain
-from torch_npu_ext.meta.attention.flex_attention import check_rank
+from torch_npu_ext.meta.attention.flex_attention import check_rank, shares_keys
 from torch_npu_ext.mods.tracer import Mod
 from torch_npu_ext.ops.attention.routes import AUTO
 from torch_npu_ext.ops.library import autocast_input
@@ -78,9 +78,12 @@ def prepare(
     if block_mask is not None:
         mask_mod, lists, grid = _unpacked(block_mask, mask_mod)
         mark = mark_of(block_mask)
-    # As in torch, a masked call may share one batch entry of keys, such as a paged cache.
-    if mask_mod is not None and key.shape[0] == 1 == value.shape[0] and query.shape[0] != 1:
-        key, value = (t.expand(query.shape[0], -1, -1, -1) for t in (key, value))
+    # As in torch, only a masked call may share one batch entry of keys, such as a paged cache.
+    if mask_mod is None and shares_keys(query, key):
+        raise ValueError(
+            f"flex_attention: key has batch size 1 but query has {query.shape[0]}. Make them "
+            "equal, or pass a mask, with which a batch may share its keys."
+        )
     return mask_mod, Operands(
         query=query,
         key=key,

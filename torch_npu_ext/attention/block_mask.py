@@ -52,6 +52,11 @@ def create_block_mask(
     block_size = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE,) * 2
     if len(block_size) != 2:
         raise ValueError(f"create_block_mask: BLOCK_SIZE is {BLOCK_SIZE}. Pass one or two ints.")
+    if isinstance(dq_kv_order, Tensor):
+        raise ValueError(
+            "create_block_mask: dq_kv_order is a tensor. Pass a bool, or give the tensor to "
+            "BlockMask.from_kv_blocks."
+        )
     sizes = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN, *block_size]
     check_sizes(sizes)
     if device is None:
@@ -91,7 +96,8 @@ def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     if blocks is None:
         return None, None
     # Counting places each column, several times faster than a stable sort.
-    blocks = blocks.contiguous()
+    # On the NPU, contiguous() would ask about sizes that a graph may not know.
+    blocks = blocks.clone(memory_format=torch.contiguous_format)
     marked_so_far = blocks.cumsum(-1, dtype=torch.int32)
     counts = blocks.sum(-1, dtype=torch.int32)
     columns = torch.arange(blocks.shape[-1], dtype=torch.int32, device=blocks.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
+from torch_npu_ext.attention.layout import in_order_of
 from torch_npu_ext.compat.autograd import call_op
 from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
 from torch_npu_ext.compat.tracing import has_values, never_compiled
@@ -182,6 +183,13 @@ def _attend(
     score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, only_out: bool
 ) -> Sequence[Tensor]:
     """The results begin with `out`, and unless `only_out` go on with `lse` and `row_max`."""
+    out, *others = _run(score_mod, mask_mod, operands, only_out)
+    return in_order_of(operands.query, out), *others
+
+
+def _run(
+    score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, only_out: bool
+) -> Sequence[Tensor]:
     try:
         arguments = op_arguments(score_mod, mask_mod, operands)
     except OutsideClosedSet as error:
@@ -194,7 +202,7 @@ def _attend(
     call = python_call(score_mod, mask_mod, operands)
     choose_for_python(operands, outside).warn_if_fallback()
     if has_no_pairs(operands.extents):
-        return _attend(None, None, operands, only_out)
+        return _run(None, None, operands, only_out)
     device = call.query.device
     has_autocast = torch.amp.is_autocast_available(device.type)
     casting = has_autocast and torch.is_autocast_enabled(device.type)

@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import numbers
 import platform
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +25,19 @@ def as_text(rows: Sequence[dict[str, Any]], form: str) -> str:
     """`form` is "csv" or "json"."""
     if form == "json":
         return json.dumps(rows, indent=2) + "\n"
+    columns = list(rows[0])
+    return csv_text([columns, *([row.get(column) for column in columns] for row in rows)])
+
+
+def csv_text(rows: Iterable[Iterable[object]], ending: str = "\n") -> str:
+    """Each row on one line, with no cell that a spreadsheet would run as a formula."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    csv.writer(text, lineterminator=ending).writerows(map(_cell, row) for row in rows)
     return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if value is None or isinstance(value, numbers.Number):
+        return value
+    text = re.sub(r"[\r\n]", " ", str(value))
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

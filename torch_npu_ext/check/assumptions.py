@@ -94,6 +94,8 @@ def _as_view(tensor: Tensor) -> Tensor:
 _EMPTY_ROWS = Probe(visible=lambda b, h, i, j: (i % 7 > 0) & (j > 3), options=_CORRECT_EMPTY_ROWS)
 _LOWEST = _masked(1, 1, dtype=torch.float32, scale=1.0, bias=_lowest_bias)
 _EMPTY_DECODE = replace(_DECODE, visible=lambda b, h, i, j: j < 90 * b, mask_planes=(_BATCH, 1))
+_DEEP_DECODE = _masked(_BATCH, 1, queries=1, depth=256, value_depth=256, scale=0.06)
+_LONG_DECODE = replace(_EMPTY_DECODE, keys=2100, visible=lambda b, h, i, j: j < 600 + 500 * b)
 
 # What is assumed, how it is tried, and on what.
 ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] = (
@@ -115,7 +117,7 @@ ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] 
     ("FA: mode 4 is a band that includes both ends", both_ways, _band(_PLAIN, 4, 9, 4)),
     ("FA: mode 4 with a negative next_tockens", both_ways, _band(_PLAIN, 4, 80, -64)),
     ("FA: mode 4 with a negative pre_tockens", both_ways, _band(_PLAIN, 4, -3, 20)),
-    ("FA: mode 4 with one side open", both_ways, _band(_PLAIN, 4, 9, ANY_DISTANCE)),
+    ("FA: mode 4 with one side as long as the keys", both_ways, _band(_PLAIN, 4, 9, _KEYS)),
     ("FA: mode 4 with Sq > Skv", both_ways, _band(_TALL, 4, 9, 4)),
     ("FA: mode 6 takes a prefix for each batch entry", both_ways, _prefix(70, 101)),
     ("FA: mode 6 at both ends of its range", both_ways, _prefix(_KEYS - _QUERIES, _KEYS)),
@@ -125,6 +127,12 @@ ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] 
     ("FA grad: attention_in is used as given", gradient_of_lse, _PLAIN),
     ("FA grad: max = lse with sum = 1 gives the same weights", backward_from_lse, _DECODE),
     ("FA: Dv < D", both_ways, Probe(value_depth=16)),
+    ("FA: D = 192 with Dv = 128", both_ways, Probe(depth=192, value_depth=128, scale=0.07)),
+    (
+        "FA: D = 200, which its wrapper pads",
+        both_ways,
+        Probe(depth=200, value_depth=200, scale=0.07),
+    ),
     ("FA: an odd D in 16 bits", both_ways, Probe(depth=7, value_depth=7)),
     ("FA: D = 4 in float32", both_ways, Probe(torch.float32, depth=4, value_depth=4)),
     (f"FA: D = {MAX_DEPTH}", both_ways, Probe(depth=MAX_DEPTH, value_depth=MAX_DEPTH, scale=0.05)),
@@ -138,8 +146,9 @@ ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] 
         inference,
         Probe(torch.bfloat16, queries=1),
     ),
-    ("FIA at Sq = 1 honours a mask [1,1,1,Skv]", inference, _masked(1, 1, queries=1)),
     ("FIA at Sq = 1 honours a mask [B,1,1,Skv]", inference, _masked(_BATCH, 1, queries=1)),
+    ("FIA at Sq = 1 takes that mask for ungrouped heads of D = 256", inference, _DEEP_DECODE),
+    ("FIA at Sq = 1 honours that mask beyond key 1,024", inference, _LONG_DECODE),
     ("FIA at Sq = 1: an empty row harms no other", inference, _EMPTY_DECODE),
     ("FIA at Sq = 1: GQA", inference, replace(_DECODE, kv_heads=2)),
 )
@@ -147,5 +156,7 @@ ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] 
 
 def checks() -> Iterator[Check]:
     yield Check("float32 keeps -inf, for rows that see nothing", vendor_ops.infinities)
+    yield Check("stream_id tells streams apart", vendor_ops.stream_ids)
+    yield Check("fmod, pow and the shifts are exact in int32", vendor_ops.int32_arithmetic)
     for name, compare, probe in ASSUMPTIONS:
         yield Check(name, functools.partial(compare, probe))

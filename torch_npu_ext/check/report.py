@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import click
 
-from torch_npu_ext.check import assumptions, outcome, routes
+from torch_npu_ext.check import assumptions, outcome, routes, vendor_ops
 from torch_npu_ext.check import device as npu
 from torch_npu_ext.check.outcome import ERROR, MISMATCH, NOT_RUN, OK, Check, Outcome
 
@@ -26,8 +26,10 @@ def run_checks(can_build: bool) -> None:
     else:
         device = npu.device_name()
         statuses += _section(f"Assumptions about {device}", assumptions.checks())
-        click.echo("FA is npu_fusion_attention_v3, and FIA is npu_fused_infer_attention_score.")
+        training_op = vendor_ops.attention_ops().forward.__name__
+        click.echo(f"FA is {training_op}, and FIA is npu_fused_infer_attention_score.")
         statuses += _section(f"Routes on {device}", routes.npu_checks())
+        statuses += _section(f"Known pitfalls of {device}", routes.pitfall_checks())
         verdict = (
             "The NPU was SIMULATED, so this confirms nothing about hardware."
             if npu.is_simulated()

@@ -15,13 +15,11 @@ from torch_npu_ext.check import device as npu
 from torch_npu_ext.check import reference
 from torch_npu_ext.check.outcome import Check
 from torch_npu_ext.check.reference import Comparison
-from torch_npu_ext.meta.attention.routes import PORTABLE
+from torch_npu_ext.meta.attention.routes import FUSED, PORTABLE
 from torch_npu_ext.mods.tracer import Mod
 from torch_npu_ext.ops.attention.routes import ROUTES, RouteRefused
 
-_BATCH, _HEADS, _KV_HEADS, _DEPTH = 2, 4, 2, 32
-# Both end inside a block. A dynamic graph runs the second as well.
-_LENGTHS = (150, 270)
+_BATCH, _HEADS = 2, 4
 _NPU_MODES = (
     (EAGER, False),
     (TORCHAIR, False),
@@ -41,6 +39,11 @@ class Case(NamedTuple):
     has_block_mask: bool = False
     learns: bool = False
     decodes: bool = False
+    kv_heads: int = 2
+    depth: int = 32
+    value_depth: int = 32
+    # Both end inside a block. A dynamic graph runs the second as well.
+    lengths: tuple[int, int] = (150, 270)
 
     @property
     def gradient_count(self) -> int:
@@ -85,6 +88,37 @@ CASES = (
 )
 
 
+def _hashed(_: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return torch.fmod((q_idx >> 1) + ((kv_idx % 8) ** 5 << 1), 3) > 0
+
+
+# Each meets a place where the vendor's kernels differ from their documents.
+PITFALLS = (
+    Case("D = 192 with Dv = 128", torch.bfloat16, depth=192, value_depth=128),
+    Case("D = 24", torch.float16, depth=24, value_depth=24),
+    Case("D = 200", torch.float16, depth=200, value_depth=200),
+    Case(
+        "one decoding mask for the batch",
+        torch.float16,
+        mask_mod=lambda _, b, h, i, j: j % 3 > 0,
+        decodes=True,
+        kv_heads=_HEADS,
+        depth=256,
+        value_depth=256,
+    ),
+    Case(
+        "decoding hides keys past 1,024",
+        torch.float16,
+        mask_mod=lambda at, b, h, i, j: (j <= at[b]) | (j == 2000),
+        captured=(600, 1100),
+        decodes=True,
+        lengths=(2100, 2200),
+    ),
+    Case("a band with an open side", torch.float16, mask_mod=lambda _, b, h, i, j: j >= i - 9),
+    Case("fmod, pow and shifts", torch.float16, mask_mod=_hashed),
+)
+
+
 class _Trial(NamedTuple):
     """One case, forced onto one route."""
 
@@ -100,7 +134,7 @@ class _Trial(NamedTuple):
         return Check(name=name, compare=self.compare, obstacle=obstacle, applies=self.is_served)
 
     def is_served(self) -> bool:
-        inputs, _ = _inputs(self.case, _LENGTHS[0])
+        inputs, _ = _inputs(self.case, self.case.lengths[0])
         try:
             self._calling(explain, mode=self.mode)(*self._leaves(inputs))
         except RouteRefused:
@@ -109,7 +143,7 @@ class _Trial(NamedTuple):
 
     def compare(self) -> list[Comparison]:
         attend = npu.in_mode(self._calling(flex_attention), self.mode, self.dynamic)
-        lengths = _LENGTHS if self.dynamic else _LENGTHS[:1]
+        lengths = self.case.lengths[: 1 + self.dynamic]
         return [each for length in lengths for each in self._compare_at(length, attend)]
 
     def _calling(self, function: Any, **options: Any) -> Callable[..., Any]:
@@ -146,7 +180,9 @@ class _Trial(NamedTuple):
         inputs, upstream = _inputs(case, length)
         ours, exact = self._leaves(inputs), reference.exact_leaves(inputs)
         *operands, captured = exact
-        out, lse, _, _ = reference.attend(operands, 1 / math.sqrt(_DEPTH), *_mods(case, captured))
+        out, lse, _, _ = reference.attend(
+            operands, 1 / math.sqrt(case.depth), *_mods(case, captured)
+        )
         actual, expected = list(attend(*ours)), [out, lse]
         for results, leaves in ((actual, ours), (expected, exact)) if count else ():
             cotangents = [grad.to(result) for grad, result in zip(upstream, results, strict=True)]
@@ -170,6 +206,12 @@ def npu_checks() -> Iterator[Check]:
         yield trial.as_check(npu.why_unavailable(mode))
 
 
+def pitfall_checks() -> Iterator[Check]:
+    for (mode, dynamic), case in itertools.product(_NPU_MODES, PITFALLS):
+        trial = _Trial(case=case, device="npu", route=FUSED, mode=mode, dynamic=dynamic)
+        yield trial.as_check(npu.why_unavailable(mode))
+
+
 def _mods(case: Case, captured: Tensor) -> list[Any]:
     def bound(mod: Mod) -> Mod:
         return lambda *arguments: mod(captured, *arguments)
@@ -180,8 +222,9 @@ def _mods(case: Case, captured: Tensor) -> list[Any]:
 def _inputs(case: Case, length: int) -> tuple[list[Tensor], list[Tensor]]:
     """Query, key, value and the captured tensor; and the gradients of out and lse."""
     rows = (_BATCH, _HEADS, 1 if case.decodes else length)
-    keys = (_BATCH, _KV_HEADS, length, _DEPTH)
+    keys = (_BATCH, case.kv_heads, length)
+    of_qkv = (*rows, case.depth), (*keys, case.depth), (*keys, case.value_depth)
     *operands, grad_out, grad_lse = reference.random_tensors(
-        case.dtype, (*rows, _DEPTH), keys, keys, (*rows, _DEPTH), rows
+        case.dtype, *of_qkv, (*rows, case.value_depth), rows
     )
     return [*operands, torch.tensor(case.captured)], [grad_out, grad_lse]

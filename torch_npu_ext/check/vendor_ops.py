@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_npu_ext.check import reference
 from torch_npu_ext.check.reference import Comparison
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.npu.chips import TrainingOps, training_ops
 from torch_npu_ext.npu.vendor_attention import LSE_COLUMNS
 
 _STATISTIC_COLUMNS = 8
@@ -39,6 +40,10 @@ class Probe:
     @property
     def extents(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.queries, self.keys
+
+
+def attention_ops() -> TrainingOps:
+    return training_ops(torch.device("npu", torch.get_device_module("npu").current_device()))
 
 
 class _Launch:
@@ -79,13 +84,13 @@ class _Launch:
 
     def forward(self) -> list[Tensor]:
         """The output, softmax_max and softmax_sum."""
-        results = torch.ops.npu.npu_fusion_attention_v3(
+        results = attention_ops().forward(
             *self.operands, self.probe.heads, "BNSD", scale=self.probe.scale, **self._settings()
         )
         return [result.cpu() for result in results[:3]]
 
     def backward(self, out: Tensor, row_max: Tensor, row_sum: Tensor) -> Sequence[Tensor]:
-        results = torch.ops.npu.npu_fusion_attention_grad_v3(
+        results = attention_ops().backward(
             *self.operands,
             self.probe.to_device(self.grad_out.masked_fill(self.is_empty, 0)),
             *(self.probe.heads, "BNSD"),
@@ -174,3 +179,29 @@ def infinities() -> list[Comparison]:
     filled = sums.masked_fill(sums == 0, -math.inf)
     expected = torch.tensor([-math.inf, 1.0], dtype=torch.float64)
     return [Comparison("-inf + log(0)", filled + sums.log(), expected, torch.float32)]
+
+
+def stream_ids() -> list[Comparison]:
+    npu = torch.get_device_module("npu")
+    side = npu.Stream()
+    with npu.stream(side):
+        inside = npu.current_stream().stream_id
+    holds = torch.tensor([inside == side.stream_id, inside != npu.current_stream().stream_id])
+    return [Comparison("stream_id", holds, torch.ones(2, dtype=torch.float64), torch.float32)]
+
+
+def int32_arithmetic() -> list[Comparison]:
+    """Each result is compared exactly, since a detour through float32 would lose only low bits."""
+    large, small = torch.tensor([2**30 + 1, -(2**29) - 3, 46337]), torch.tensor([7, 5, 2])
+    operands: dict[Callable[..., Tensor], tuple[Tensor, Tensor]] = {
+        torch.fmod: (large, small),
+        torch.pow: (torch.tensor([19, -71, 46337]), small),
+        torch.bitwise_left_shift: (large >> 7, small),
+        torch.bitwise_right_shift: (large, small),
+    }
+    comparisons = []
+    for function, pair in operands.items():
+        actual = function(*(operand.int().to("npu") for operand in pair)).cpu()
+        is_equal, always = actual == function(*pair), torch.ones(3, dtype=torch.float64)
+        comparisons.append(Comparison(function.__name__, is_equal, always, torch.float32))
+    return comparisons

@@ -51,6 +51,12 @@ def schema_of(op: Any) -> str:
     return str(op._schema)
 
 
+def list_positions(op: Any) -> list[int]:
+    """The positions of the op's arguments that are lists, and may not be None."""
+    kinds = [argument.type for argument in op._schema.arguments]
+    return [position for position, kind in enumerate(kinds) if isinstance(kind, torch.ListType)]
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     """Goes by the class's name, because importing the class takes most of a second."""
     kind = type(tensor)

@@ -12,6 +12,8 @@ from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
+_CHAIN = "npu_ext"
+
 
 def give_effect_token(op: Any) -> None:
     simple_registry.singleton.find(op.name()).effect.register(EffectType.ORDERED)
@@ -45,11 +47,47 @@ def traced_node(tensor: Tensor) -> torch.fx.Node | None:
 def lower_as_mutation(op: Any, mutating: Any) -> None:
     """Has Inductor call `mutating` on the op's first argument, with the op's keywords."""
 
-    def register(lowering: ModuleType) -> None:
-        def lower(tensor: Any, *_: Any, **options: Any) -> Any:
-            lowering.fallback_handler(mutating, add_to_fallback_set=False)(tensor, **options)
-            return tensor
+    def lower(call: Callable[..., Any], tensor: Any, *_: Any, **options: Any) -> Any:
+        call(tensor, **options)
+        return tensor
 
-        lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    _register_lowering(op, mutating, lower)
+
+
+def lower_as_itself(op: Any) -> None:
+    """What Inductor would do anyway, but in order, and in a form that AOTInductor can call."""
+    _register_lowering(op, op, lambda call, *args, **options: call(*args, **options))
+
+
+def _register_lowering(op: Any, called: Any, lower: Callable[..., Any]) -> None:
+    # AOTInductor passes every int keyword to the op, but describes only those that the graph names.
+    defaults = {
+        argument.name: argument.default_value
+        for argument in called._schema.arguments
+        if argument.kwarg_only and isinstance(argument.default_value, int)
+    }
+
+    def register(lowering: ModuleType) -> None:
+        call = lowering.fallback_handler(called, add_to_fallback_set=False)
+
+        @lowering.register_lowering(op, type_promotion_kind=None)
+        def lower_in_order(*args: Any, **options: Any) -> Any:
+            graph = lowering.V.graph
+            known = len(graph.operations)
+            result = lower(call, *args, **(defaults | options))
+            _chain(graph, graph.operations[known:])
+            return result
 
     wrapt.register_post_import_hook(register, "torch._inductor.lowering")
+
+
+def _chain(graph: Any, operations: list[Any]) -> None:
+    """Makes each of our ops wait for the one before.
+
+    Inductor means to do this for effect tokens, but files the edge under the name of the op's
+    buffer, where its scheduler never looks. It then reorders the ops to save memory.
+    """
+    previous = graph.effectful_ops.get(_CHAIN)
+    for operation in operations if previous else ():
+        graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+    graph.effectful_ops[_CHAIN] = operations[-1]

@@ -39,6 +39,16 @@ def known_true(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def holds(condition: Any) -> bool:
+    """Like bool(), guard included, but False where the answer depends on a tensor's values."""
+    # Dynamo passes a symbolic condition off as a bool.
+    if not torch.compiler.is_dynamo_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # imports sympy
+
+    return guard_or_false(condition)
+
+
 def fixed_value(size: Any) -> int | None:
     """The number, if the graph is compiled for one value of this size. Asking adds no guard."""
     return int(size) if isinstance(size, int) or size.node.expr.is_number else None

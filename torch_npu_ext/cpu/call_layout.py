@@ -35,6 +35,15 @@ class Report(ctypes.Structure):
         ("failure", ctypes.c_int64),
         ("position", ctypes.c_int64 * 4),
         ("pairs", ctypes.c_int64),
+        ("raised", ctypes.c_void_p * 3),
+        ("next_poll_ns", ctypes.c_int64),
+    )
+
+
+class Interpreter(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_void_p)
+        for name in ("take_gil", "release_gil", "run_handlers", "fetch_error", "main_thread")
     )
 
 
@@ -49,7 +58,9 @@ class Member(NamedTuple):
         return 1 if self.rank is None else 1 + 2 * max(self.rank, 1)
 
 
-RUNTIME = tuple(Member(f"runtime.{name}") for name in ("parallel", "threads", "report"))
+RUNTIME = tuple(
+    Member(f"runtime.{name}") for name in ("parallel", "threads", "report", "interpreter")
+)
 # In the order of meta/attention/block_lists.py.
 BLOCK_LISTS = tuple(
     Member(f"attention.{blocks}.{name}", rank)
@@ -74,6 +85,8 @@ _OWN_MEMBERS = {
         Member("grad_query", 5),
         Member("grad_key", 4),
         Member("grad_value", 4),
+        Member("kv_batches"),
+        Member("splits"),
         Member("tasks"),
         Member("tasks_own_heads"),
     ),
@@ -106,6 +119,7 @@ def layout_assertions(spec: KernelSpec) -> Iterator[str]:
     for part, first, count in (("data", 0, 1), ("size", 1, 2), ("stride", 3, 2)):
         yield assert_member("AnyView", part, WORD_BYTES * first, WORD_BYTES * count)
     yield from assert_mirrored(Report)
+    yield from assert_mirrored(Interpreter)
     for failure in Failure:
         yield f"static_assert(k{failure.name.title().replace('_', '')} == {failure.value});"
     yield f"static_assert(kTileKeys == {TILE_KEYS});"

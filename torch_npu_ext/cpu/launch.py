@@ -7,10 +7,12 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_npu_ext.cpu import signals
 from torch_npu_ext.cpu.call_layout import TILE_KEYS, Failure, KernelSpec, Report, members
 from torch_npu_ext.cpu.source import ENTRY_POINT, render_source
 from torch_npu_ext.jit.cache import load_library
@@ -34,21 +36,26 @@ class BadBlockList(Exception):
 class PackedArguments:
     """A kernel's arguments, all but the addresses of its tensors, which each run fills in."""
 
-    def __init__(self, spec: KernelSpec, arguments: KernelArguments, captures: Captures) -> None:
-        self.spec = spec
-        # A misspelt path would otherwise pass for a member that was left out.
-        assert arguments.keys() <= {member.path for member in members(spec)}
+    def __init__(
+        self, spec: KernelSpec, arguments: KernelArguments, captures: Captures, pairs: int
+    ) -> None:
+        """`pairs` counts all the call's pairs of a query and a key, visible or not."""
+        self.spec, self._may_last = spec, pairs >= signals.PAIRS_WORTH_WATCHING
+        # Every member in its place, with zeros for those that are left out.
+        in_order: dict[str, Any] = {**_zeroed_members(spec), **arguments}
+        assert len(in_order) == len(_zeroed_members(spec)), "a path is misspelt"
         self._address_slots: list[int] = []
-        words = [_openmp_entry(), 0, 0]
-        for member in members(spec):
-            argument = arguments.get(member.path)
-            if isinstance(argument, Tensor):
-                self._address_slots.append(len(words))
-                words += (0, *argument.shape, *argument.stride())
-            elif argument is None:
-                words += [0] * member.words
-            else:
+        self.given_addresses: list[int] = []
+        words = [_openmp_entry(), 0, 0, 0]
+        for argument in in_order.values():
+            if type(argument) is tuple:
+                words += argument
+            elif isinstance(argument, (int, float)):
                 words.append(_bits_of(argument) if isinstance(argument, float) else argument)
+            else:
+                self._address_slots.append(len(words))
+                self.given_addresses.append(argument.data_ptr())
+                words += (0, *argument.shape, *argument.stride())
         for tensor in captures.tensors:
             self._address_slots.append(len(words))
             words += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
@@ -63,11 +70,15 @@ class PackedArguments:
         report = Report()
         words = self._words[:]
         words[1], words[2] = torch.get_num_threads(), ctypes.addressof(report)
+        if self._may_last:
+            words[3] = signals.interpreter_address()
         for slot, address in zip(self._address_slots, addresses, strict=True):
             words[slot] = address
 
         kernel_function(self.spec)(words.tobytes())
 
+        if self._may_last:
+            signals.raise_if_interrupted(report)
         if not (failure := report.failure):
             return int(report.pairs)
         if failure == Failure.BAD_BLOCK_LIST:
@@ -80,16 +91,19 @@ class PackedArguments:
         raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, list(report.position))
 
 
+@functools.cache
+def _zeroed_members(spec: KernelSpec) -> dict[str, tuple[int, ...]]:
+    return {member.path: (0,) * member.words for member in members(spec)}
+
+
 def _bits_of(number: float) -> int:
     return int(_WORD.unpack(_DOUBLE.pack(number))[0])
 
 
-def launch(spec: KernelSpec, arguments: KernelArguments, captures: Captures) -> int:
-    in_order = (arguments.get(member.path) for member in members(spec))
-    tensors = [argument for argument in in_order if isinstance(argument, Tensor)]
-    tensors += map(readable, captures.tensors)
-    addresses = [*map(Tensor.data_ptr, tensors)]
-    return PackedArguments(spec, arguments, captures).run(addresses, captures)
+def launch(spec: KernelSpec, arguments: KernelArguments, captures: Captures, pairs: int) -> int:
+    packed = PackedArguments(spec, arguments, captures, pairs)
+    captured = [*map(readable, captures.tensors)]
+    return packed.run([*packed.given_addresses, *map(Tensor.data_ptr, captured)], captures)
 
 
 @functools.cache

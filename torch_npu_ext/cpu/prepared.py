@@ -1,6 +1,7 @@
 """A forward call that is checked and packed once, and then run on other tensors of its form."""
 
 import ctypes
+import math
 
 from torch import Tensor
 
@@ -17,7 +18,9 @@ class PreparedForward:
     def __init__(self, call: meta.AttentionCall) -> None:
         spec, inputs = spec_and_inputs("forward", call)
         results = meta.empty_results(call.query, call.value)
-        self._packed = PackedArguments(spec, {**inputs, **results._asdict()}, call.captures)
+        self._packed = PackedArguments(
+            spec, {**inputs, **results._asdict()}, call.captures, math.prod(call.extents)
+        )
         self._out_layout = (tuple(results.out.shape), results.out.stride())
         self._row_shape, self._row_dtype = tuple(results.lse.shape), results.lse.dtype
         self._row_sums = ctypes.c_int64 * ((results.row_sum.nbytes + 7) // 8)

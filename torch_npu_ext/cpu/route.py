@@ -17,7 +17,7 @@ from torch_npu_ext.cpu.pages import in_huge_pages
 from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH, BlockGrid, check_list_values
-from torch_npu_ext.meta.attention.flex_attention import AttentionCall
+from torch_npu_ext.meta.attention.flex_attention import AttentionCall, Wanted
 from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Obstacle, Plan, Route
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPE_NAMES
@@ -55,36 +55,35 @@ def count_pairs(job: Job, _: Plan) -> int:
     return _launch("forward", job.call, {})  # Given no results to fill, the kernel only counts.
 
 
-def backward(
-    job: Job, _: Plan, upstream: meta.Upstream, differentiated: tuple[int, ...]
-) -> meta.Gradients:
-    call = job.call
+def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta.Gradients:
+    call, differentiated = job.call, wanted.tensors
     shares, terms = _share_backward(call, differentiated), torch.stack(row_terms(upstream), -1)
     depth = call.query.shape[3]
     padded_depth = math.ceil(depth / _MOST_LANES) * _MOST_LANES
-    query_copies = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
     tensors = {slot: call.captures.tensors[slot] for slot in differentiated}
     copies = 1 if shares.tasks_own_heads else shares.tasks
     tensor_copies = {
         slot: t.new_zeros((copies, *(max(size, 1) for size in t.shape)), dtype=torch.float64)
         for slot, t in tensors.items()
     }
-    grad_key, grad_value = meta.empty_like_heads(call.key), meta.empty_like_heads(call.value)
+    gradients = meta.empty_gradients(call, wanted._replace(tensors=()))
+    filled = {name: getattr(gradients, name) for name in ("key", "value") if getattr(wanted, name)}
+    if wanted.query:
+        filled["query"] = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
     arguments: KernelArguments = {
         "grad_out": upstream.grad_out,
         "row_terms": terms.contiguous(),
-        "grad_query": query_copies,
-        "grad_key": grad_key,
-        "grad_value": grad_value,
+        **{f"grad_{name}": tensor for name, tensor in filled.items()},
+        "kv_batches": call.key.shape[0],
+        "splits": shares.splits,
         "tasks": shares.tasks,
         "tasks_own_heads": int(shares.tasks_own_heads),
         **{f"capture_gradients.t{slot}": summands for slot, summands in tensor_copies.items()},
     }
     _launch("backward", call, arguments, differentiated)
-    return meta.Gradients(
-        query=meta.empty_like_heads(call.query).copy_(_total(query_copies)[..., :depth]),
-        key=grad_key,
-        value=grad_value,
+    if wanted.query:
+        gradients.query.copy_(_total(filled["query"])[..., :depth])
+    return gradients._replace(
         tensors=[
             _total(tensor_copies[slot]).to(t.dtype) if t.numel() else t.new_zeros(t.shape)
             for slot, t in tensors.items()
@@ -140,11 +139,13 @@ def spec_and_inputs(
         integers_fit_32_bits=integers_fit_32_bits(call.program, call.captures, call.extents),
         differentiated=differentiated,
     )
-    lists = call.lists
+    lists, (key, value) = call.lists, call.qkv[1:]
+    if meta.shares_keys(call.query, key):
+        key, value = (t.expand(call.extents[0], -1, -1, -1) for t in (key, value))
     return spec, {
         "attention.query": call.query,
-        "attention.key": call.key,
-        "attention.value": call.value,
+        "attention.key": key,
+        "attention.value": value,
         **{m.path: t for m, t in zip(BLOCK_LISTS, lists.tensors if lists else (), strict=False)},
         "attention.q_block": lists.grid.q_block if lists else MAX_LENGTH,
         "attention.kv_block": lists.grid.kv_block if lists else MAX_LENGTH,
@@ -160,7 +161,7 @@ def _launch(
 ) -> int:
     spec, inputs = spec_and_inputs(kind, call, differentiated)
     try:
-        return launch(spec, {**inputs, **arguments}, call.captures)
+        return launch(spec, {**inputs, **arguments}, call.captures, math.prod(call.extents))
     except BadBlockList:
         assert call.lists is not None
         check_list_values(call.lists)  # This raises, and names the entry.
@@ -173,7 +174,7 @@ def classify(program: Program, captures: Captures, grid: BlockGrid, states: Tens
     spec = KernelSpec(
         kind="classify", program=program, dtype="float32", integers_fit_32_bits=narrow
     )
-    launch(spec, {"states": states, **grid._asdict()}, captures)
+    launch(spec, {"states": states, **grid._asdict()}, captures, math.prod(extents))
 
 
 ROUTE = Route(

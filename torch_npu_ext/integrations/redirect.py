@@ -15,8 +15,11 @@ from torch.nn.attention import flex_attention as torch_flex
 
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.compat.checkpoint import stand_in_for
+from torch_npu_ext.compat.torch_flex import FORWARD_OP
 from torch_npu_ext.compat.torch_npu import with_streaming_mask_switch
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
+from torch_npu_ext.ops.attention import flex_attention as ops
 
 _OUR_DEVICES = ("cpu", "npu")
 
@@ -153,6 +156,7 @@ def patch() -> _Hold:
             _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
             with_streaming_mask_switch(_include_vendor_masks)
             supply_index_copy_converter()
+            stand_in_for(ops.flex_attention, FORWARD_OP, while_true=lambda: bool(_holds))
         hold = _Hold()
         hold.__enter__()
     return hold

@@ -11,6 +11,7 @@ from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.compat.autograd import inside_transform
 from torch_npu_ext.compat.tracing import is_recording_graph
+from torch_npu_ext.integrations.packed_documents import same_document_mask
 from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
@@ -19,6 +20,7 @@ from torch_npu_ext.mods.tracer import Mod
 
 # transformers gives meaning to names that contain "flex_attention", "flash", "sdpa" or "/".
 NAME = "npu_ext"
+_ONE_BLOCK = MAX_LENGTH - 1  # At MAX_LENGTH the lengths would go unchecked.
 
 
 def register_transformers() -> None:
@@ -118,7 +120,7 @@ def _function_mask(
     block_mask = BlockMask.from_kv_blocks(
         counts,
         counts.new_zeros((batch_size, 1, 1, 1)),
-        BLOCK_SIZE=MAX_LENGTH - 1,  # At MAX_LENGTH the lengths would go unchecked.
+        BLOCK_SIZE=_ONE_BLOCK,
         mask_mod=mask_mod,
         seq_lengths=(q_length, kv_length),
         compute_q_blocks=False,
@@ -163,12 +165,23 @@ def attention(
     elif attention_mask is None and query.shape[2] > 1 and is_causal:
         # The rule of transformers' sdpa, for models that leave causality to the attention.
         mask_mod = _causal
+    same_document = same_document_mask(
+        query, key, kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
+    )
+    if same_document is not None and block_mask is None:
+        mask_mod, same_document = _both(mask_mod, same_document), None
+    elif same_document is not None and block_mask is not None and _is_ours(block_mask):
+        mask_mod = _both(block_mask.mask_mod, same_document)
+        block_mask = same_document = None
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         if softcap is not None:
             score = softcap * torch.tanh(score / softcap)
         for bias in biases:
             score = score + bias(b, h, q_idx, kv_idx)
+        if same_document is not None:
+            # The full blocks of a caller's own BlockMask would skip a mask function.
+            score = torch.where(same_document(b, h, q_idx, kv_idx), score, -torch.inf)
         return score
 
     if s_aux is not None:
@@ -177,7 +190,7 @@ def attention(
         query,
         key,
         value,
-        score_mod=score_mod if biases or softcap is not None else None,
+        score_mod=score_mod if biases or softcap is not None or same_document else None,
         block_mask=block_mask,
         scale=scaling,
         enable_gqa=True,
@@ -208,6 +221,17 @@ def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
             f'attn_implementation="{NAME}": output_attentions=True needs the weights, which are '
             'never stored. Load the model with attn_implementation="eager".'
         )
+
+
+def _is_ours(block_mask: BlockMask) -> bool:
+    """Whether it is from `_function_mask`, whose lists add nothing to the function."""
+    return tuple(block_mask.BLOCK_SIZE) == (_ONE_BLOCK, _ONE_BLOCK)
+
+
+def _both(first: Mod | None, second: Mod) -> Mod:
+    if first is None:
+        return second
+    return lambda b, h, q_idx, kv_idx: first(b, h, q_idx, kv_idx) & second(b, h, q_idx, kv_idx)
 
 
 def _causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:

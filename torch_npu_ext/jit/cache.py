@@ -8,6 +8,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import shutil
 import stat
 import tempfile
 from pathlib import Path
@@ -79,8 +80,17 @@ def _load_from(folder: Path, source: str, toolchain: Toolchain) -> ctypes.CDLL:
 
 def _build(entry: Path, source: str, toolchain: Toolchain) -> None:
     source_file, unfinished = entry.with_suffix(".cpp"), entry.with_suffix(".part")
-    source_file.write_text(source, "utf-8")
-    toolchain.build_library(source_file, unfinished)
+    try:
+        source_file.write_text(source, "utf-8")
+        # If the compiler wrote here itself, a full disk would look like a fault of the compiler.
+        with tempfile.TemporaryDirectory(prefix="torch_npu_ext-") as scratch:
+            built = Path(scratch) / "library.so"
+            toolchain.build_library(source_file, built)
+            shutil.copyfile(built, unfinished)
+    except OSError:
+        source_file.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
+        raise
     digest = _digest(unfinished)
     # Renaming leaves the old file whole for any process that has it mapped.
     unfinished.replace(entry.with_suffix(".so"))

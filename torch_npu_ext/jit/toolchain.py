@@ -1,5 +1,6 @@
 """Finds the C++ compiler, and the flags for this machine's instruction set."""
 
+import errno
 import functools
 import os
 import platform
@@ -16,9 +17,13 @@ _COMMON_FLAGS = (
     "-fno-fast-math",  # even if CXX asks for it: the kernels rely on inf and on exact rounding
     *("-fno-exceptions", "-fno-rtti", "-fno-math-errno", "-ffp-contract=fast"),
     "-fwrapv",  # integers in mods wrap, as torch's do
+    # gcc's induction-variable pass may rewrite an address as 0 + offset. Later passes take that
+    # for a null dereference, decide that the function never gets past it, and drop its stores.
+    "-fno-delete-null-pointer-checks",
     "-w",
     "-Wno-psabi",
 )
+_BYTES_FOR_A_BUILD = 4 << 20
 INSTRUCTION_SETS = {
     "avx512": (
         *("-DVECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
@@ -52,6 +57,9 @@ class Toolchain(NamedTuple):
         command = [*self.command, *self.flags, "-shared", str(source), "-o", str(library)]
         built = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if built.returncode != 0 or not library.exists():
+            if shutil.disk_usage(library.parent).free < _BYTES_FOR_A_BUILD:
+                advice = "too little space to build a kernel. Free some, or set TMPDIR"
+                raise OSError(errno.ENOSPC, advice, str(library.parent))
             raise BuildFailed(
                 f"torch_npu_ext: building a kernel failed.\nCommand: {shlex.join(command)}\n"
                 f"Source: {source}\nOutput:\n{built.stdout}{built.stderr}\n"

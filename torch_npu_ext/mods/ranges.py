@@ -3,7 +3,7 @@
 Mods have torch's 64-bit semantics, but 32-bit lanes are several times faster.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch_npu_ext.mods.graph import Node
 from torch_npu_ext.mods.lowering import LoweredMod
@@ -11,7 +11,7 @@ from torch_npu_ext.mods.operations import INDICES, INTEGERS
 
 Range = tuple[int, int]  # both ends included
 INT32_MAX = 2**31 - 1
-_ANY = (-(2**63), 2**63 - 1)
+ANY = (-(2**63), 2**63 - 1)
 
 
 def _magnitude(a: Range) -> int:
@@ -44,7 +44,7 @@ def _quotient(a: Range, b: Range) -> Range:
 
 
 def _power(a: Range, b: Range) -> Range:
-    return _around_zero(max(_magnitude(a), 1) ** max(b[1], 0)) if b[1] < 64 else _ANY
+    return _around_zero(max(_magnitude(a), 1) ** max(b[1], 0)) if b[1] < 64 else ANY
 
 
 _RULES: dict[str, Callable[..., Range]] = {
@@ -64,11 +64,30 @@ _RULES: dict[str, Callable[..., Range]] = {
     "and": _and,
     "or": _bitwise,
     "xor": _bitwise,
-    "shift_left": lambda a, b: _product(a, (0, 1 << b[1])) if 0 <= b[1] < 32 else _ANY,
+    "shift_left": lambda a, b: _product(a, (0, 1 << b[1])) if 0 <= b[1] < 32 else ANY,
     "shift_right": lambda a, b: _quotient(a, (1 << min(max(b[0], 0), 31),) * 2),
     "where": lambda c, a, b: (min(a[0], b[0]), max(a[1], b[1])),
     "cast": lambda a: a,
 }
+
+
+def _is_small(bounds: Range) -> bool:
+    return _magnitude(bounds) <= INT32_MAX
+
+
+def ranges_of(nodes: Sequence[Node], leaf_range: Callable[[Node], Range]) -> list[Range]:
+    """Bounds on each node. One that may not fit in 32 bits, or is a float, gets ANY."""
+    ranges: list[Range] = []
+    for node in nodes:
+        if node.dtype not in INTEGERS:
+            ranges.append((0, 1) if node.dtype == "bool" else ANY)
+            continue
+        if node.op in _RULES:
+            bounds = _RULES[node.op](*(ranges[arg] for arg in node.args))
+        else:
+            bounds = (node.attr, node.attr) if node.op == "constant" else leaf_range(node)
+        ranges.append(bounds if _is_small(bounds) else ANY)
+    return ranges
 
 
 def fits_int32(
@@ -80,23 +99,13 @@ def fits_int32(
 ) -> bool:
     """`extents` bound the four indices; `shapes` and `contents` describe the captured tensors."""
 
-    def range_of(node: Node) -> Range:
+    def leaf_range(node: Node) -> Range:
         if node.op in INDICES:
             return 0, extents[INDICES.index(node.op)]
         if node.op == "load":
             return contents[node.attr]
-        if node.op == "size":
-            return (shapes[node.attr[0]][node.attr[1]],) * 2
-        if node.op in ("int", "constant"):
-            return (ints[node.attr] if node.op == "int" else node.attr,) * 2
-        return _RULES[node.op](*(ranges[arg] for arg in node.args))
+        number = ints[node.attr] if node.op == "int" else shapes[node.attr[0]][node.attr[1]]
+        return number, number
 
-    ranges: list[Range] = []
-    for node in mod.nodes:
-        if node.dtype in INTEGERS:
-            ranges.append(range_of(node))
-            if _magnitude(ranges[-1]) > INT32_MAX:
-                return False
-        else:
-            ranges.append((0, 1) if node.dtype == "bool" else _ANY)
-    return True
+    bounded = zip(mod.nodes, ranges_of(mod.nodes, leaf_range), strict=True)
+    return all(bounds != ANY for node, bounds in bounded if node.dtype in INTEGERS)

@@ -27,6 +27,9 @@ Meaning = Callable[..., Any]
 
 _NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
+_ROUNDING_TO = {torch.bfloat16: "round_bfloat16", torch.float16: "round_float16"}
+# torch multiplies and divides a 16-bit float by a Python number without rounding the number.
+_SCALINGS = ("mul", "div", "floor_div", "trunc_div")
 _PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
@@ -73,11 +76,36 @@ def apply(op: str, *values: Any) -> Any:
                 f"flex_attention: {recording.role} applies '{op}' to {dtype}, which torch does "
                 "not define. Convert the operand first, for example with .long()."
             )
+    # A last bit decides a comparison and a mask, so there 16-bit floats round as in eager torch.
+    rounds = dtype in _ROUNDING_TO and (op in COMPARISONS or recording.role == "mask_mod")
+    if rounds or dtype in _SHORT_INTEGERS:
+        keeps_factor = rounds and op in _SCALINGS
+        scalars = _narrowed(recording, scalars, dtype, keeps_factor)
     args = tuple([recording.operand(value, dtype) for value in scalars])
     if op in COMPARISONS:
         return recording.emit(op, torch.bool, args)
     result = recording.emit(op, dtype, args)
+    if rounds:
+        return recording.emit(_ROUNDING_TO[dtype], dtype, (result.node,))
     return _wrapped(result) if dtype in _SHORT_INTEGERS else result
+
+
+def _narrowed(
+    recording: Recording, values: list[Any], dtype: torch.dtype, keeps_factor: bool = False
+) -> list[Any]:
+    """The operands as torch converts them to a dtype that the graph holds in a wider one."""
+
+    def narrow(value: Any) -> Any:
+        is_number = type(value) is not Traced
+        if dtype in _ROUNDING_TO:
+            return value if is_number and keeps_factor else _converted(value, dtype, recording)
+        if not is_number or isinstance(value, bool):
+            return value  # Promotion has chosen a dtype that holds it.
+        limits = torch.iinfo(dtype)
+        number = value if isinstance(value, torch.SymInt) else int(value)
+        return (number - limits.min) % (limits.max - limits.min + 1) + limits.min
+
+    return list(map(narrow, values))
 
 
 def _wrapped(value: Traced) -> Traced:
@@ -224,6 +252,8 @@ def where(condition: Any, input: Any, other: Any) -> Any:
             f"{promoted_dtype([condition])}. Compare it to something to get a bool."
         )
     dtype = promoted_dtype(branches)
+    if dtype in _SHORT_INTEGERS or (dtype in _ROUNDING_TO and recording.role == "mask_mod"):
+        branches = _narrowed(recording, branches, dtype)
     args = [recording.operand(value, dtype) for value in branches]
     return recording.emit("where", dtype, (recording.operand(condition, torch.bool), *args))
 
@@ -329,9 +359,8 @@ def _converted(value: Any, dtype: Any, recording: Recording) -> Any:
     if dtype not in GRAPH_TYPES:
         raise OutsideClosedSet(f"a conversion to {dtype}")
     result = Traced(recording, recording.operand(value, dtype), dtype)
-    if dtype in (torch.bfloat16, torch.float16):
-        op = "round_bfloat16" if dtype is torch.bfloat16 else "round_float16"
-        return recording.emit(op, dtype, (result.node,))
+    if dtype in _ROUNDING_TO:
+        return recording.emit(_ROUNDING_TO[dtype], dtype, (result.node,))
     return _wrapped(result) if dtype in _SHORT_INTEGERS else result
 
 

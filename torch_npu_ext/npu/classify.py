@@ -4,7 +4,8 @@ import torch
 
 from torch_npu_ext.meta.attention.block_states import MaskSizes
 from torch_npu_ext.mods.graph import Program
-from torch_npu_ext.npu.pairs import Pairs, Renderer, Span, Strip
+from torch_npu_ext.npu.pairs import Pairs, Span, Strip
+from torch_npu_ext.npu.renderer import Renderer
 from torch_npu_ext.npu.strips import ELEMENTS_PER_STRIP, MAX_GE_STRIPS
 from torch_npu_ext.npu.targets.interface import Array, Size, is_static
 

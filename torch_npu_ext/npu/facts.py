@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from torch_npu_ext.meta.attention.flex_attention import AttentionCall
+from torch_npu_ext.meta.attention.flex_attention import AttentionCall, shares_keys
 from torch_npu_ext.meta.attention.hints import Mark
 from torch_npu_ext.mods.affine import Affine, affine_form
 from torch_npu_ext.mods.bands import Band, band_at_all_lengths, prove_band
@@ -12,9 +12,10 @@ from torch_npu_ext.mods.graph import needed_for
 from torch_npu_ext.mods.lowering import LoweredMod, lower
 from torch_npu_ext.mods.operations import FLOATS
 from torch_npu_ext.npu.block_lists import lists_follow, read_lists
-from torch_npu_ext.npu.pairs import Renderer
+from torch_npu_ext.npu.renderer import Renderer
 from torch_npu_ext.portable.tiles import BlockMap
 
+_KEYS_COPIED_PER_QUERY = 4
 # Pairs of a node's position in the mask and its value.
 _Reading = tuple[tuple[int, int], ...]
 
@@ -66,6 +67,16 @@ class Facts:
         if lists is None or self.bands is not None:
             return False
         return any(counts.dim() > 1 and counts.shape[-2] != 1 for counts, _ in lists.pairs())
+
+    @functools.cached_property
+    def folds_batch(self) -> bool:
+        """Whether the batch shares keys that are too long to copy for each entry.
+
+        The vendor's ops then get the whole batch as the queries of one entry.
+        """
+        query, key = self.call.query, self.call.key
+        query_rows, key_rows = (tensor.shape[1] * tensor.shape[2] for tensor in (query, key))
+        return shares_keys(query, key) and bool(key_rows > _KEYS_COPIED_PER_QUERY * query_rows)
 
     def _bands_of_mask(self) -> list[Band] | None:
         mask, ints = self._mask, tuple(self.call.captures.ints)

@@ -7,17 +7,20 @@ from typing import NamedTuple
 import torch
 
 from torch_npu_ext.meta.attention.flex_attention import (
+    UNWANTED_SHAPE,
     AttentionCall,
     Gradients,
     Results,
     Upstream,
+    Wanted,
     compute_dtype,
 )
 from torch_npu_ext.meta.attention.hints import ALL_PARTIAL, Hints
 from torch_npu_ext.meta.attention.routes import Job
 from torch_npu_ext.npu import strips
 from torch_npu_ext.npu.facts import Facts
-from torch_npu_ext.npu.pairs import Pairs, Renderer, Span, Strip
+from torch_npu_ext.npu.pairs import Pairs, Span, Strip
+from torch_npu_ext.npu.renderer import Renderer
 from torch_npu_ext.npu.targets.interface import Array, Target
 
 
@@ -30,7 +33,10 @@ class RowResults(NamedTuple):
 
 
 class StripGradients(NamedTuple):
-    """The gradients of one strip's queries, and of the keys and values that it sees."""
+    """The gradients of one strip's queries, and of the keys and values that it sees.
+
+    One that is not wanted may be None.
+    """
 
     query: Array
     key: Array
@@ -58,7 +64,7 @@ class NpuJob(Job):
         super().__init__(call)
         self.target, self.dtype = target, compute_dtype(call.query.dtype)
         self.has_lse_gradient = not hints.no_lse_grad  # It means nothing in forward.
-        self._renderer = Renderer(call.captures, known.query.device, target)
+        self._renderer = Renderer(call.captures, known.query.device, target, call.extents)
         self._may_read_host = may_read_host
         self.facts = Facts(known, hints.mark, under_ge, self._renderer if may_read_host else None)
 
@@ -101,30 +107,44 @@ class NpuJob(Job):
         return Upstream(*(array.narrow(2, *strip.queries) for array in upstream))
 
     def backward(
-        self, parts: Sequence[Strip], pull_back: Callable[[Strip], StripGradients]
+        self, parts: Sequence[Strip], pull_back: Callable[[Strip], StripGradients], wanted: Wanted
     ) -> Gradients:
         """Sums the strips' gradients. Those of captured tensors are left to the route."""
-        query, key, value = self.call.qkv
         if len(parts) == 1 and self._has_all_keys(parts[0]):
-            grad_query, grad_key, grad_value = pull_back(parts[0])
+            totals = pull_back(parts[0])
         else:
-            rows = []
-            grad_key, grad_value = (self.target.full(t.shape, 0, self.dtype) for t in (key, value))
-            for strip in parts:
-                if not strip.keys:
-                    shape = (*query.shape[:2], strip.queries.length, query.shape[3])
-                    rows.append(self.target.full(shape, 0, query.dtype))
-                    continue
-                part = pull_back(strip)
+            totals = self._summed(parts, pull_back, wanted)
+        dtype = self.call.query.dtype
+        query, key, value = (
+            total.to(dtype) if is_wanted else self.target.full(UNWANTED_SHAPE, 0, dtype)
+            for total, is_wanted in zip(totals, wanted.qkv, strict=True)
+        )
+        return Gradients(query=query, key=key, value=value, tensors=[])
+
+    def _summed(
+        self, parts: Sequence[Strip], pull_back: Callable[[Strip], StripGradients], wanted: Wanted
+    ) -> StripGradients:
+        query, rows = self.call.query, []
+        by_key = {
+            name: self.target.full(getattr(self.call, name).shape, 0, self.dtype)
+            for name in ("key", "value")
+            if getattr(wanted, name)
+        }
+        for strip in parts:
+            if not strip.keys:
+                shape = (*query.shape[:2], strip.queries.length, query.shape[3])
+                rows.append(self.target.full(shape, 0, query.dtype))
+                continue
+            part = pull_back(strip)
+            if wanted.query:
                 rows.append(part.query.to(query.dtype))
-                grad_key = self.pairs.add_to_keys(grad_key, strip, part.key.to(self.dtype))
-                grad_value = self.pairs.add_to_keys(grad_value, strip, part.value.to(self.dtype))
-            grad_query = self.target.cat(rows, 2)
-        return Gradients(
-            query=grad_query.to(query.dtype),
-            key=grad_key.to(key.dtype),
-            value=grad_value.to(value.dtype),
-            tensors=[],
+            for name, total in by_key.items():
+                share = getattr(part, name).to(self.dtype)
+                by_key[name] = self.pairs.add_to_keys(total, strip, share)
+        return StripGradients(
+            query=self.target.cat(rows, 2) if wanted.query else None,
+            key=by_key.get("key"),
+            value=by_key.get("value"),
         )
 
     def _has_all_keys(self, strip: Strip) -> bool:
@@ -134,7 +154,11 @@ class NpuJob(Job):
     def results_of_nothing(self) -> Results:
         return self.forward([self.whole()], self._nothing_seen)
 
-    def gradients_of_nothing(self, wanted: tuple[int, ...]) -> Gradients:
-        inputs = [*self.call.qkv, *(self.call.captures.tensors[slot] for slot in wanted)]
-        query, key, value, *tensors = (self.target.full(t.shape, 0, t.dtype) for t in inputs)
+    def gradients_of_nothing(self, wanted: Wanted) -> Gradients:
+        query, key, value = (
+            self.target.full(array.shape if is_wanted else UNWANTED_SHAPE, 0, array.dtype)
+            for array, is_wanted in zip(self.call.qkv, wanted.qkv, strict=True)
+        )
+        learned = [self.call.captures.tensors[slot] for slot in wanted.tensors]
+        tensors = [self.target.full(array.shape, 0, array.dtype) for array in learned]
         return Gradients(query=query, key=key, value=value, tensors=tensors)

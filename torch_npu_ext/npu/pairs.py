@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from torch_npu_ext.meta.attention.block_lists import BlockLists
-from torch_npu_ext.mods.graph import Captures, Node, Program
+from torch_npu_ext.mods.graph import Program
 from torch_npu_ext.mods.lowering import LoweredMod, lower
-from torch_npu_ext.mods.operations import DTYPES, INDICES
-from torch_npu_ext.mods.torch_renderer import TorchRenderer
-from torch_npu_ext.npu.targets.interface import Array, Size, Target
+from torch_npu_ext.mods.operations import INDICES
+from torch_npu_ext.npu.renderer import Renderer
+from torch_npu_ext.npu.targets.interface import Array, Size
 from torch_npu_ext.portable.mod_values import evaluate_checked
 
 
@@ -29,24 +29,6 @@ class Strip(NamedTuple):
 
     def pairs(self) -> Size:
         return self.queries.length * sum(span.length for span in self.keys)
-
-
-class Renderer(TorchRenderer):
-    def __init__(self, captures: Captures, device: torch.device, target: Target) -> None:
-        super().__init__(captures, device)
-        self.target = target
-
-    def _compute(self, node: Node, args: list[Array]) -> Array:
-        target, dtype = self.target, DTYPES[node.dtype]
-        if node.op == "load":
-            return target.cast(target.lookup(self.captures.tensors[node.attr], args), dtype)
-        if node.op == "cast":
-            return target.cast(args[0], dtype)
-        if args:
-            return target.apply(node.op, *args)
-        if node not in self._numbers:
-            self._numbers[node] = target.scalar(self._number(node), dtype)
-        return self._numbers[node]
 
 
 class Pairs:

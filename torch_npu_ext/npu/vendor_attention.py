@@ -2,18 +2,23 @@
 
 import torch
 
-from torch_npu_ext.meta.attention.flex_attention import Upstream
+from torch_npu_ext.meta.attention.flex_attention import Upstream, shares_keys
 from torch_npu_ext.meta.attention.routes import Obstacle
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
+from torch_npu_ext.npu.shared_keys import fitted_to_batch, folded, unfolded
 from torch_npu_ext.npu.targets.interface import Array, Launch, Masking, is_one
+from torch_npu_ext.portable.tiles import grouped, ungrouped
 
 MAX_DEPTH = 512
 # This many more columns of the values carry the gradient of lse through the vendor's backward.
 LSE_COLUMNS = 16
-_MAX_HEADS, _MAX_LENGTH, _MAX_BATCH = 256, 1 << 20, 2 << 20
+_MAX_HEADS, MAX_LENGTH, _MAX_BATCH = 256, 1 << 20, 2 << 20
 _STATISTIC_COLUMNS = 8
+# In float16, a head's largest gradient is brought between these. The lower one is no higher, so
+# that a key which gathers the gradient of very many queries does not overflow.
+_SMALLEST_GRADIENT, _LARGEST_LSE_GRADIENT = 2.0**-6, 2.0**14
 # The vendor gives hidden pairs the lowest float32. A visible one must stay above that.
 _LOWEST_BIAS = -3.4028233e38
 
@@ -36,13 +41,15 @@ def obstacle(facts: Facts) -> Obstacle | None:
     if not 1e-30 < call.scale * affine.slope < 1e30:
         reason = f"the scores are scaled by {call.scale * affine.slope}, not by a positive number"
         return Obstacle("scale", reason, "Multiply the queries by that factor instead.")
+    if facts.folds_batch:
+        batches, queries = 1, batches * queries
     for what, size, limit in (
         ("head_dim", call.query.shape[3], MAX_DEPTH),
         ("value's head_dim", call.value.shape[3], MAX_DEPTH),
         ("the head count", heads, _MAX_HEADS),
         ("the batch size", batches, _MAX_BATCH),
-        ("the query length", queries, _MAX_LENGTH),
-        ("the key length", keys, _MAX_LENGTH),
+        ("the query length", queries, MAX_LENGTH),
+        ("the key length", keys, MAX_LENGTH),
     ):
         if not 1 <= size <= limit:
             reason = f"{what} is {int(size)}, and the vendor's op takes 1 to {limit}"
@@ -79,7 +86,9 @@ def explicit_masking(job: NpuJob, strip: Strip) -> Masking:
 
 def attend(job: NpuJob, strip: Strip, masking: Masking) -> RowResults:
     """One launch of the training op."""
-    out, *statistics = job.target.attention(launch_for(job, strip, masking))
+    launch = _training_launch(job, strip, masking)
+    results = job.target.attention(fitted_to_batch(job.facts, launch))
+    out, *statistics = (unfolded(job.facts, array, launch) for array in results)
     row_max, row_sum = (columns.narrow(3, 0, 1) for columns in statistics)
     return as_flex(job, RowResults(out=out, row_max=row_max, row_sum=row_sum), masking)
 
@@ -97,15 +106,56 @@ def as_flex(job: NpuJob, rows: RowResults, masking: Masking) -> RowResults:
 
 
 def pull_back(job: NpuJob, strip: Strip, masking: Masking, upstream: Upstream) -> StripGradients:
+    rows = job.rows_of(upstream, strip)
+    if not job.has_lse_gradient:
+        return _launch_backward(job, strip, masking, job.pairs.keys_of(job.call.value, strip), rows)
+    if _launch_dtype(job, masking) is not torch.float16:
+        return _pull_back_with_lse(job, strip, masking, rows)
+    # lse is float32, so its gradient may lie outside the range of float16. Backward is linear in
+    # the two incoming gradients: they are scaled into that range, and the results scaled back.
+    grad_lse = rows.grad_lse.reshape(*rows.grad_lse.shape, 1)
+    if masking.empty_rows is not None:
+        grad_lse = grad_lse.masked_fill(masking.empty_rows, 0)
+    by_group = [grouped(g.to(torch.float32), job.call.key) for g in (rows.grad_out, grad_lse)]
+    factor = _factor_into_float16(job, *by_group)
+    grad_out, grad_lse = (ungrouped(gradient * factor, rows.out) for gradient in by_group)
+    rows = rows._replace(grad_out=grad_out, grad_lse=grad_lse.reshape(*rows.grad_lse.shape))
+    query, key, value = (
+        g.to(torch.float32) for g in _pull_back_with_lse(job, strip, masking, rows)
+    )
+    return StripGradients(
+        query=ungrouped(grouped(query, job.call.key) / factor, query),
+        key=key / factor,
+        value=value / factor,
+    )
+
+
+def _factor_into_float16(job: NpuJob, grad_out: Array, grad_lse: Array) -> Array:
+    """One for each key head. It is exactly 1 for gradients of an ordinary size."""
+
+    def largest(gradient: Array) -> Array:
+        size = job.target.apply("abs", gradient)
+        return size.where(size < torch.inf, 0).amax(3, keepdim=True).amax(2, keepdim=True)
+
+    of_lse = largest(grad_lse)
+    of_both = largest(grad_out).clamp_min(of_lse).clamp_min(1e-30)
+    excess = (of_lse / _LARGEST_LSE_GRADIENT).clamp_min(1)
+    return (excess * (of_both / _SMALLEST_GRADIENT).clamp_max(1)).reciprocal()
+
+
+def _pull_back_with_lse(
+    job: NpuJob, strip: Strip, masking: Masking, rows: Upstream
+) -> StripGradients:
     """One launch of the training op's backward, or two if lse's columns do not fit the values.
 
     The op takes no gradient of lse. It computes weight * (grad_out . (value - out)), so a column
     with 1 in the values, 0 in `out` and grad_lse in `grad_out` adds that gradient.
     """
-    rows, target = job.rows_of(upstream, strip), job.target
-    values, value_depth = job.pairs.keys_of(job.call.value, strip), job.call.value.shape[3]
-    if not job.has_lse_gradient:
-        return _launch_backward(job, strip, masking, values, rows)
+    values, value_depth, target = (
+        job.pairs.keys_of(job.call.value, strip),
+        job.call.value.shape[3],
+        job.target,
+    )
     ones = target.full((*values.shape[:3], LSE_COLUMNS), 1, values.dtype)
     dtype = _launch_dtype(job, masking)
     grad_lse = rows.grad_lse.reshape(*rows.grad_lse.shape, 1).to(dtype)
@@ -122,7 +172,7 @@ def pull_back(job: NpuJob, strip: Strip, masking: Masking, upstream: Upstream) -
 def _launch_backward(
     job: NpuJob, strip: Strip, masking: Masking, values: Array, rows: Upstream
 ) -> StripGradients:
-    launch = launch_for(job, strip, masking, values)
+    launch = _training_launch(job, strip, masking, values)
     shape, dtype, value_depth = rows.row_max.shape, launch.query.dtype, launch.value.shape[3]
     row_max, row_sum = (column.reshape(*shape, 1) for column in (rows.row_max, rows.row_sum))
     grad_out = rows.grad_out.to(dtype)
@@ -131,12 +181,17 @@ def _launch_backward(
         row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
         grad_out = grad_out.masked_fill(empty, 0)
     grad_query, grad_key, grad_value = job.target.attention_backward(
-        launch,
-        grad_out=_padded(job, grad_out, value_depth),
-        out=_padded(job, rows.out.to(dtype), value_depth),
-        row_max=row_max.expand(*shape, _STATISTIC_COLUMNS),
-        row_sum=row_sum.expand(*shape, _STATISTIC_COLUMNS),
+        fitted_to_batch(job.facts, launch),
+        grad_out=folded(job.facts, _padded(job, grad_out, value_depth)),
+        out=folded(job.facts, _padded(job, rows.out.to(dtype), value_depth)),
+        row_max=folded(job.facts, row_max.expand(*shape, _STATISTIC_COLUMNS)),
+        row_sum=folded(job.facts, row_sum.expand(*shape, _STATISTIC_COLUMNS)),
     )
+    grad_query = unfolded(job.facts, grad_query, launch)
+    if shares_keys(launch.query, launch.key) and not job.facts.folds_batch:
+        grad_key, grad_value = (
+            g.to(torch.float32).sum(0, keepdim=True) for g in (grad_key, grad_value)
+        )
     if masking.bias is not None:
         grad_query = grad_query * _scale(job)
     depth = job.call.query.shape[3]
@@ -157,7 +212,7 @@ def _launch_dtype(job: NpuJob, masking: Masking) -> torch.dtype:
     return job.call.query.dtype if masking.bias is None else torch.float32
 
 
-def launch_for(job: NpuJob, strip: Strip, masking: Masking, values: Array | None = None) -> Launch:
+def operands(job: NpuJob, strip: Strip, masking: Masking, values: Array | None = None) -> Launch:
     """`values` replaces those of the strip's keys."""
     query, key = job.call.query.narrow(2, *strip.queries), job.pairs.keys_of(job.call.key, strip)
     value = job.pairs.keys_of(job.call.value, strip) if values is None else values
@@ -170,16 +225,33 @@ def launch_for(job: NpuJob, strip: Strip, masking: Masking, values: Array | None
     if masking.bias is not None:
         # The op adds the bias before it scales, and a score mod adds it after.
         query, scale = query * scale, 1.0
-    # The keys must be as deep as the values, and float32 is only safe in multiples of 4.
+    return Launch(query=query, key=key, value=value, scale=scale, masking=masking)
+
+
+def _training_launch(
+    job: NpuJob, strip: Strip, masking: Masking, values: Array | None = None
+) -> Launch:
+    launch = operands(job, strip, masking, values)
+    depth, value_depth = _launch_depths(job, launch.query, launch.value)
+    return launch._replace(
+        query=_padded(job, launch.query, depth),
+        key=_padded(job, launch.key, depth),
+        value=_padded(job, launch.value, value_depth),
+    )
+
+
+def _launch_depths(job: NpuJob, query: Array, value: Array) -> tuple[int, int]:
+    """The op needs keys as deep as the values, and float32 is only safe in multiples of 4."""
     step = 4 if query.dtype is torch.float32 else 1
     depth, value_depth = (-(-array.shape[3] // step) * step for array in (query, value))
-    return Launch(
-        query=_padded(job, query, max(depth, value_depth)),
-        key=_padded(job, key, max(depth, value_depth)),
-        value=_padded(job, value, value_depth),
-        scale=scale,
-        masking=masking,
-    )
+    depth = max(depth, value_depth)
+    if not job.facts.under_ge:
+        return depth, value_depth
+    # In eager, the vendor's wrapper pads like this. A GE node skips the wrapper, and its kernels
+    # would then read the values with the keys' depth, and report no error.
+    step = 16 if depth < 196 or depth == 448 else 128
+    depth = -(-depth // step) * step
+    return depth, depth
 
 
 def _padded(job: NpuJob, array: Array, depth: int) -> Array:

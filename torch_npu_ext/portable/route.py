@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import FULL, PARTIAL, check_list_values
-from torch_npu_ext.meta.attention.flex_attention import AttentionCall
+from torch_npu_ext.meta.attention.flex_attention import AttentionCall, Wanted
 from torch_npu_ext.meta.attention.routes import (
     LEARNED,
     PORTABLE,
@@ -26,8 +26,8 @@ from torch_npu_ext.portable.tiles import (
     TILE_QUERIES,
     BlockMap,
     Tile,
-    grouped,
     per_head_product,
+    per_key_product,
     pieces,
     row_terms,
     shift_for,
@@ -121,14 +121,11 @@ def forward(job: Job, _: Plan) -> meta.Results:
     return results
 
 
-def backward(
-    job: Job, _: Plan, upstream: meta.Upstream, differentiated: tuple[int, ...]
-) -> meta.Gradients:
-    call, terms = job.call, torch.stack(row_terms(upstream), -1)
+def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta.Gradients:
+    call, terms, differentiated = job.call, torch.stack(row_terms(upstream), -1), wanted.tensors
     tiler = _Tiler(call)
-    kv_heads = call.key.shape[1]
-    grad_query = meta.empty_like_heads(call.query)
-    grad_key, grad_value = (t.new_zeros(t.shape, dtype=tiler.dtype) for t in (call.key, call.value))
+    gradients = meta.empty_gradients(call, wanted._replace(tensors=()))
+    grad_key, grad_value = (t.to(tiler.dtype).zero_() for t in (gradients.key, gradients.value))
     gradient = differentiate(tiler.score_mod, differentiated) if tiler.score_mod else None
     tensors = {slot: call.captures.tensors[slot] for slot in differentiated}
     # Millions of terms may land on one element. Only the CPU is sure to have float64.
@@ -157,17 +154,18 @@ def backward(
                 )
                 for slot, offsets, share in shares:
                     totals[slot].index_add_(0, offsets, share)
-            grad_queries += per_head_product(grad, keys)
-            grad_key[:, :, columns] += grouped(grad, kv_heads).mT @ grouped(queries, kv_heads)
-            grad_value[:, :, columns] += grouped(weights, kv_heads).mT @ grouped(
-                grad_rows, kv_heads
-            )
-        grad_query[:, :, strip] = grad_queries * call.scale
+            if wanted.query:
+                grad_queries += per_head_product(grad, keys)
+            if wanted.key:
+                grad_key[:, :, columns] += per_key_product(grad, queries, keys)
+            if wanted.value:
+                grad_value[:, :, columns] += per_key_product(weights, grad_rows, keys)
+        if wanted.query:
+            gradients.query[:, :, strip] = grad_queries * call.scale
 
-    return meta.Gradients(
-        query=grad_query,
-        key=meta.empty_like_heads(call.key).copy_(grad_key),
-        value=meta.empty_like_heads(call.value).copy_(grad_value),
+    return gradients._replace(
+        key=gradients.key.copy_(grad_key),
+        value=gradients.value.copy_(grad_value),
         tensors=[totals[s][: t.numel()].view(t.shape).to(t) for s, t in tensors.items()],
     )
 

@@ -14,7 +14,7 @@ from torch_npu_ext.meta.attention.block_lists import (
     BlockLists,
     listed_entries,
 )
-from torch_npu_ext.meta.attention.flex_attention import Upstream
+from torch_npu_ext.meta.attention.flex_attention import Upstream, shares_keys
 
 TILE_QUERIES = 128
 _PAIRS_PER_TILE = 128 * 512  # For each head.
@@ -97,15 +97,31 @@ def tiles_of_strip(queries: slice, keys: int, blocks: BlockMap | None) -> Iterat
             yield Tile(queries, piece)
 
 
-def grouped(tensor: Tensor, kv_heads: int) -> Tensor:
-    """[B, H, n, D] -> [B, kv_heads, H / kv_heads * n, D], so that keys need not be repeated."""
-    batches, heads, rows, depth = tensor.shape
-    return tensor.reshape(batches, kv_heads, heads // kv_heads * rows, depth)
+def grouped(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """[B, H, n, D] with all the rows that share keys in one matrix, so that no key is repeated."""
+    batches, heads, rows, depth = per_head.shape
+    kv_heads = per_kv_head.shape[1]
+    if shares_keys(per_head, per_kv_head):
+        rows_of_group = heads // kv_heads * batches * rows
+        return per_head.transpose(0, 1).reshape(1, kv_heads, rows_of_group, depth)
+    return per_head.reshape(batches, kv_heads, heads // kv_heads * rows, depth)
+
+
+def ungrouped(groups: Tensor, per_head: Tensor) -> Tensor:
+    """Undoes `grouped(per_head, ...)`, for an array of any depth."""
+    batches, heads, rows, _ = per_head.shape
+    if shares_keys(per_head, groups):
+        return groups.reshape(heads, batches, rows, groups.shape[3]).transpose(0, 1)
+    return groups.reshape(batches, heads, rows, groups.shape[3])
 
 
 def per_head_product(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
-    product = grouped(per_head, per_kv_head.shape[1]) @ per_kv_head
-    return product.reshape(*per_head.shape[:3], product.shape[3])
+    return ungrouped(grouped(per_head, per_kv_head) @ per_kv_head, per_head)
+
+
+def per_key_product(per_pair: Tensor, per_query: Tensor, keys: Tensor) -> Tensor:
+    """For each key, the sum over the queries that use it of `per_pair` times `per_query`."""
+    return grouped(per_pair, keys).mT @ grouped(per_query, keys)
 
 
 def shift_for(row_max: Tensor) -> Tensor:

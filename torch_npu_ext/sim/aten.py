@@ -36,6 +36,7 @@ def has_cpu_kernel(op: Any) -> bool:
 def run_cpu_kernel(op: Any, /, **arguments: Any) -> Any:
     if _waits_for_values(op, arguments):
         counting.count_host_read()
+    counting.note_operands(op._opname, arguments.values())
     _wrap_numbers(op, arguments)
     draws = torch.Tag.nondeterministic_seeded in op.tags
     with _device_randomness(arguments) if draws else contextlib.nullcontext():

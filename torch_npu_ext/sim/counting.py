@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -21,8 +22,14 @@ class Counters:
     score_pairs: int = 0
     graphs_compiled: int = 0
     graph_runs: int = 0
+    queue_waits: int = 0
+    ai_cpu_launches: int = 0
 
 
+_SLOW_IN_INT64 = frozenset(
+    {"fmod", "pow", "bitwise_left_shift", "bitwise_right_shift", "__lshift__", "__rshift__"}
+    | {"Mod", "Pow", "LeftShift", "RightShift"}
+)
 _lock = threading.Lock()
 # Each open block, with the bytes that were allocated when it began.
 _open: dict[Counters, int] = {}
@@ -73,6 +80,26 @@ def _add(field: str, amount: int) -> None:
 
 def count_host_read() -> None:
     _add("host_reads", 1)
+
+
+def note_operands(op: str, operands: Iterable[object]) -> None:
+    """Counts an op that these operands would send to the device's CPU. `op` is ATen's or GE's."""
+    if op in _SLOW_IN_INT64 and state.chip.has_slow_int64:
+        dtypes = [operand.dtype for operand in operands if isinstance(operand, torch.Tensor)]
+        if functools.reduce(torch.promote_types, dtypes) is torch.int64:
+            _add("ai_cpu_launches", 1)
+
+
+def watch_stream_handles() -> None:
+    """On hardware, reading a stream's handle waits for the host's queue. Hashing one reads it."""
+    stream = torch.get_device_module("npu").Stream
+    handle = stream.npu_stream
+
+    def read_handle(instance: object) -> object:
+        _add("queue_waits", 1)
+        return handle.__get__(instance)
+
+    stream.npu_stream = property(read_handle)
 
 
 def count_score_pairs(pairs: int) -> None:

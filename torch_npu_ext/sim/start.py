@@ -10,7 +10,7 @@ import threading
 from importlib import metadata
 from pathlib import Path
 
-from torch_npu_ext.sim import state
+from torch_npu_ext.sim import chips, state
 
 KNOWN_TORCH_NPU = "2.13.0"
 NOTICE = (
@@ -47,6 +47,8 @@ def obstacle() -> str | None:
             f"a real CANN is present ({sign}). Use the device, or a shell that has not sourced "
             "CANN's set_env.sh."
         )
+    if (chip := chips.requested_name()) not in chips.CHIPS:
+        return f"{chips.VARIABLE} is {chip!r}. Set it to one of {', '.join(chips.CHIPS)}."
     try:
         version = metadata.version("torch_npu")
     except metadata.PackageNotFoundError:
@@ -65,10 +67,11 @@ def enable() -> None:
             return
         if (reason := obstacle()) is not None:
             raise RuntimeError(f"The simulated Ascend cannot start: {reason}")
-        from torch_npu_ext.sim import cann, dispatch, inductor
+        from torch_npu_ext.sim import cann, counting, dispatch, inductor
         from torch_npu_ext.sim.ge import engine
 
-        cann.runtime()
+        state.chip = chips.CHIPS[chips.requested_name()]
+        cann.runtime().sim_set_chip(state.chip.soc_name.encode(), state.chip.cann.encode())
         # With the queue on, torch_npu's own copies would run on another thread, after our kernels.
         os.environ["TASK_QUEUE_ENABLE"] = "0"
         # Otherwise a child process, such as a compile worker, would die in `import torch`.
@@ -77,6 +80,7 @@ def enable() -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             importlib.import_module("torch_npu")
         dispatch.install()
+        counting.watch_stream_handles()
         engine.install()
         inductor.install()
         state.is_enabled = True

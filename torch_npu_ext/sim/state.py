@@ -1,3 +1,6 @@
-"""Whether the simulator has started. start.py sets it, and the modules that it loads read it."""
+"""Whether the simulator has started, and as which chip. start.py sets both."""
+
+from torch_npu_ext.sim.chips import CHIPS, DEFAULT
 
 is_enabled = False
+chip = CHIPS[DEFAULT]

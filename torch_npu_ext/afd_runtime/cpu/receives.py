@@ -138,7 +138,8 @@ def _run(
             return f"{call.op}: the schedule was stopped before the micro-batch had arrived."
         return registration.why_hopeless(call.op)
 
-    return wait(kernel, (ctypes.addressof(native),), call.timeout_s, why_hopeless)
+    with registration.window_in_place:
+        return wait(kernel, (ctypes.addressof(native),), call.timeout_s, why_hopeless)
 
 
 def _check_room(op: str, registration: Registration, needed: int) -> None:

@@ -4,6 +4,7 @@ A context is only bytes, so its addresses are never followed. They must equal th
 registration, and the kernels then use the registration's.
 """
 
+import contextlib
 import ctypes
 import threading
 import weakref
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch_npu_ext.afd_runtime.cpu.library import library
 from torch_npu_ext.afd_runtime.cpu.structs import Memory
 from torch_npu_ext.afd_runtime.transport.group import WindowGroup
+from torch_npu_ext.compat.storage import pin_of
 from torch_npu_ext.meta.afd import schedule_context as layout
 from torch_npu_ext.meta.afd.schedule_context import (
     CONTEXT_BYTES,
@@ -44,6 +46,9 @@ class Registration:
         # Building now keeps the compiler out of the first wait, where a stop could not reach it.
         self.kernels = library()
         self._storage, self._group = storage, group
+        # Every wait holds this. A group owns its window's memory, which therefore needs no pin.
+        pin = pin_of(storage) if storage is not None and group is None else None
+        self.window_in_place = pin or contextlib.nullcontext()
         self.slots = sizes.micro_batch_size * sizes.selected_expert_num
         self._extent = None if storage is None else (storage.data_ptr(), storage.nbytes())
         self._workspace = torch.zeros(layout.workspace_bytes(sizes), dtype=torch.int8, device="cpu")

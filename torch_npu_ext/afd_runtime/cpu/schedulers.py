@@ -1,5 +1,7 @@
 """The schedulers on CPU tensors. Each returns the advanced context: `context`, or a copy."""
 
+from collections.abc import Callable, Sequence
+
 from torch import Tensor
 
 from torch_npu_ext.afd_runtime.cpu.library import PENDING
@@ -19,7 +21,7 @@ def schedule_attention(
     result = context if in_place else context.clone()
     arguments = (registration.memory_address, context.data_ptr(), result.data_ptr(), awaited)
     kernel = registration.kernels.attention_turn
-    if wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op)) == PENDING:
+    if _wait(op, registration, kernel, arguments, timeout_s) == PENDING:
         raise timed_out(op, timeout_s, missing_slots(registration, awaited))
     return result
 
@@ -40,9 +42,20 @@ def schedule_ffn(
     addresses = (registration.memory_address, context.data_ptr(), result.data_ptr())
     arguments = (*addresses, awaited, sync_group_size)
     kernel = registration.kernels.ffn_turn
-    if wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op)) == PENDING:
+    if _wait(op, registration, kernel, arguments, timeout_s) == PENDING:
         raise timed_out(op, timeout_s, missing_sessions(registration, awaited, sync_group_size))
     return result
+
+
+def _wait(
+    op: str,
+    registration: Registration,
+    kernel: Callable[..., int],
+    arguments: Sequence[int],
+    timeout_s: float | None,
+) -> int:
+    with registration.window_in_place:
+        return wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op))
 
 
 def missing_slots(registration: Registration, micro_batch: int) -> str:

@@ -1,11 +1,12 @@
 """Appends outcomes to CSV files. The columns are described in docs/models.md."""
 
-import csv
-import io
+import math
 import re
+from decimal import Decimal
 from pathlib import Path
 
 from torch_npu_ext.bench.models.job import BadRequest, Outcome, Settings
+from torch_npu_ext.bench.output import csv_text
 from torch_npu_ext.compat.compilers import COMPILE_PHASES
 
 _DYNAMO = ("calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks")
@@ -77,15 +78,10 @@ class ResultFiles:
         for file, columns in self._columns.items():
             old = _checked_text(file, columns)
             ending = "\r\n" if "\r\n" in old else "\n"
-            new = io.StringIO()
-            if old and not old.endswith("\n"):
-                new.write(ending)
-            writer = csv.writer(new, lineterminator=ending)
-            if not old:
-                writer.writerow(columns)
-            writer.writerow(_cell(values.get(column, "")) for column in columns)
+            unended = ending if old and not old.endswith("\n") else ""
+            row = [_rounded(values.get(column, "")) for column in columns]
             with file.open("a", encoding="utf-8", errors="backslashreplace", newline="") as stream:
-                stream.write(new.getvalue())
+                stream.write(unended + csv_text([row] if old else [columns, row], ending))
 
 
 def _checked_text(file: Path, columns: list[str]) -> str:
@@ -100,9 +96,6 @@ def _checked_text(file: Path, columns: list[str]) -> str:
     return text
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.6f}"
-    text = re.sub(r"[\r\n]", " ", str(value))
-    # A spreadsheet would run it as a formula.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def _rounded(value: object) -> object:
+    """A Decimal keeps its trailing zeros, and is still written as a number."""
+    return Decimal(f"{value:.6f}") if isinstance(value, float) and math.isfinite(value) else value

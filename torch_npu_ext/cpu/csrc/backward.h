@@ -9,8 +9,11 @@ struct BackwardCall {
   Attention attention;
   View<const Stored::Raw, 4> grad_out;
   View<const Real, 4> row_terms;  // [batch, head, query, (shift, 1 / sum, delta)]
+  // Each of the next three is null if it is not wanted.
   View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole vectors]
   View<Stored::Raw, 4> grad_key, grad_value;
+  i64 kv_batches;  // 1 if the batch shares its keys and values
+  i64 splits;
   i64 tasks;
   i64 tasks_own_heads;  // then tasks share one copy of each captured tensor's gradient
   CaptureGradients capture_gradients;
@@ -45,34 +48,45 @@ class BackwardWorker {
 
   bool failed() const { return arena_.failed(); }
 
-  NOINLINE void run_job(i64 batch, i64 kv_head, i64 split, i64 copy) {
+  NOINLINE void run_job(i64 kv_batch, i64 kv_head, i64 split, i64 copy) {
     kv_head_ = kv_head, split_ = split, copy_ = copy;
-    const MaskedKeys& tile = visibility_.keys;
-    for (i64 first = split * kTileKeys; first < in_.keys(); first += call_.grad_query.size[0] * kTileKeys) {
-      visibility_.move_to(batch, first, in_.keys());
+    const i64 sharers = in_.batches() / call_.kv_batches;
+    for (i64 first = split * kTileKeys; first < in_.keys(); first += call_.splits * kTileKeys) {
+      const i64 count = lesser<i64>(kTileKeys, in_.keys() - first);
       key_rows_ = {};
-      clear(grad_keys_, tile.count * depth_);
-      clear(grad_values_, tile.count * width_);
-      for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
-        for (i64 query = 0; query < in_.queries(); query += kStripRows) {
-          visit_strip(head, query, lesser<i64>(kStripRows, in_.queries() - query));
+      clear(grad_keys_, count * depth_);
+      clear(grad_values_, count * width_);
+      for (i64 batch = kv_batch * sharers; batch < (kv_batch + 1) * sharers; ++batch) {
+        visibility_.move_to(batch, first, in_.keys());
+        has_columns_ = false;
+        for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
+          for (i64 query = 0; query < in_.queries(); query += kStripRows) {
+            // A hidden strip costs less than a look at the clock.
+            const bool was_visible = visit_strip(head, query, lesser<i64>(kStripRows, in_.queries() - query));
+            if ((was_visible || query == 0) && is_interrupted(call_.runtime)) return;
+          }
         }
       }
-      for (i64 k = 0; k < tile.count; ++k) {
-        write_row<Stored>(call_.grad_key.at(batch, kv_head, first + k), grad_keys_ + k * depth_, in_.depth(), 1);
-        write_row<Stored>(call_.grad_value.at(batch, kv_head, first + k), grad_values_ + k * width_,
-                          in_.value_depth(), 1);
-      }
+      write_tile(call_.grad_key, kv_batch, grad_keys_, depth_);
+      write_tile(call_.grad_value, kv_batch, grad_values_, width_);
     }
   }
 
  private:
-  void visit_strip(i64 head, i64 first_query, int rows) {
+  NOINLINE void write_tile(const View<Stored::Raw, 4>& gradient, i64 kv_batch, const Real* totals, i64 stride) {
+    const MaskedKeys& tile = visibility_.keys;
+    for (i64 k = 0; gradient.data && k < tile.count; ++k) {
+      write_row<Stored>(gradient.at(kv_batch, kv_head_, tile.first + k), totals + k * stride, gradient.size[3], 1);
+    }
+  }
+
+  // Returns false if the strip could be ruled out as a whole.
+  bool visit_strip(i64 head, i64 first_query, int rows) {
     const MaskedKeys& tile = visibility_.keys;
     // The rows at which the block changes are enough to rule a strip out.
     for (i64 r = 0; r < rows; r += rows_[r].run) rows_[r] = map_.row(tile.batch, head, first_query + r);
     rows_[rows - 1] = map_.row(tile.batch, head, first_query + rows - 1);
-    if (!visibility_.may_see(rows_, rows)) return;
+    if (!visibility_.may_see(rows_, rows)) return false;
     map_.list_rows(tile.batch, head * in_.queries() + first_query, rows, rows_);
 
     Right queries{}, grad_out{};
@@ -86,15 +100,17 @@ class BackwardWorker {
       }
       if (span.empty()) continue;
       if (!key_rows_.data) pack_tile();
+      if (!has_columns_) columns_.prepare(call_.captures, tile.batch, tile.first), has_columns_ = true;
       if (!queries.data) {
         queries = pack_rows(Rows(in_.query, tile.batch, head, first_query, rows), in_.scale, packed_queries_);
         grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_query, rows), 1, packed_grad_out_);
       }
       visit_group(r, count, span);
     }
-    if (!queries.data) return;
-    add_to_keys(rows, spans, weights_, grad_out, grad_values_);
-    add_to_keys(rows, spans, grad_scores_, queries, grad_keys_);
+    if (!queries.data) return true;
+    if (call_.grad_value.data) add_to_keys(rows, spans, weights_, grad_out, grad_values_);
+    if (call_.grad_key.data) add_to_keys(rows, spans, grad_scores_, queries, grad_keys_);
+    return true;
   }
 
   // totals += scores^T @ factors, over the rows that see each group of keys.
@@ -116,7 +132,6 @@ class BackwardWorker {
   void pack_tile() {
     const MaskedKeys& tile = visibility_.keys;
     const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
-    columns_.prepare(call_.captures, tile.batch, tile.first);
     if (!in_.is_decoding()) key_columns_ = pack_transposed(keys, spare_, packed_key_columns_);
     key_rows_ = pack_panels(keys, in_.scale, packed_key_rows_);
     const Rows values(in_.value, tile.batch, kv_head_, tile.first, tile.count);
@@ -143,11 +158,12 @@ class BackwardWorker {
     const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top.index + kStripRows, count);
     for (int r = 0; r < count; ++r) {
       // A row at a time, so that these arrive while the arithmetic goes on.
-      prefetch<kToL1>(grad_query + r * stride, depth_);
+      if (call_.grad_query.data) prefetch<kToL1>(grad_query + r * stride, depth_);
       next_queries.prefetch(r, r + 1);
       next_grad_out.prefetch(r, r + 1);
       differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
     }
+    if (!call_.grad_query.data) return;
     multiply(count, {grads + span.first, kScoreStride}, key_rows_.from_step(span.first), span.keys(),
              {grad_query, stride, 0, depth_, ones_});
   }
@@ -181,6 +197,7 @@ class BackwardWorker {
   i64 kv_head_, split_, copy_;
   Visibility visibility_;
   Score::Columns columns_;
+  bool has_columns_;
   QueryRow rows_[kStripRows];
   Real ones_[kGroupRows];
   Right key_columns_, key_rows_, value_columns_;
@@ -194,14 +211,14 @@ ENTRY_POINT(const BackwardCall& call) {
   const Attention& in = call.attention;
   const BlockMap map(call.runtime, in);
   if (call.runtime.report->failure) return;
-  const i64 splits = call.grad_query.size[0], jobs = in.batches() * in.kv_heads() * splits;
+  const i64 splits = call.splits, jobs = call.kv_batches * in.kv_heads() * splits;
 
   Tasks tasks{call.tasks};
   run_on_threads(call.runtime, tasks.count, [&] {
     BackwardWorker worker(call, map);
-    for (i64 task; !worker.failed() && tasks.take(task);) {
+    for (i64 task; !worker.failed() && !is_interrupted(call.runtime) && tasks.take(task);) {
       if (call.tasks_own_heads) {
-        for (i64 batch = 0; batch < in.batches(); ++batch) worker.run_job(batch, task, 0, 0);
+        for (i64 batch = 0; batch < call.kv_batches; ++batch) worker.run_job(batch, task, 0, 0);
         continue;
       }
       for (i64 job = task; job < jobs; job += tasks.count) {

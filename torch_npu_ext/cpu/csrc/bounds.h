@@ -1,30 +1,37 @@
 // Interval arithmetic, which decides a mask for a whole tile without visiting its positions.
-// It is used only when all integers are known to fit in 32 bits, so nothing here overflows.
+// Integers in mods wrap, so a result that may overflow is bounded by nothing but its type.
 
 struct Bounds {
   i64 low, high;  // both included; a bool is 0 or 1
 };
 
-constexpr Bounds kAnyInteger{-(i64{1} << 31), i64{1} << 31};
+constexpr Bounds kAnyInteger{-__INT64_MAX__ - 1, __INT64_MAX__};
+constexpr Bounds kAnyInt32{-__INT32_MAX__ - 1, __INT32_MAX__};
 constexpr Bounds kAnyBool{0, 1};
 
 INLINE Bounds exactly(i64 value) { return {value, value}; }
 INLINE Bounds hull(Bounds a, Bounds b) { return {lesser(a.low, b.low), greater(a.high, b.high)}; }
-INLINE Bounds between(i64 a, i64 b) { return hull(exactly(a), exactly(b)); }
-INLINE Bounds within_32_bits(Bounds a) {
-  return {greater(a.low, kAnyInteger.low), lesser(a.high, kAnyInteger.high)};
-}
+INLINE Bounds as_int32(Bounds a) { return a.low < kAnyInt32.low || a.high > kAnyInt32.high ? kAnyInt32 : a; }
 
-INLINE Bounds bound_add(Bounds a, Bounds b) { return within_32_bits({a.low + b.low, a.high + b.high}); }
-INLINE Bounds bound_neg(Bounds a) { return {-a.high, -a.low}; }
-INLINE Bounds bound_sub(Bounds a, Bounds b) { return bound_add(a, bound_neg(b)); }
-INLINE Bounds bound_mul(Bounds a, Bounds b) {
-  return within_32_bits(
-      hull(between(a.low * b.low, a.low * b.high), between(a.high * b.low, a.high * b.high)));
+INLINE Bounds bound_add(Bounds a, Bounds b) {
+  Bounds sum;
+  const bool wraps = __builtin_add_overflow(a.low, b.low, &sum.low) | __builtin_add_overflow(a.high, b.high, &sum.high);
+  return wraps ? kAnyInteger : sum;
 }
+INLINE Bounds bound_neg(Bounds a) { return a.low == kAnyInteger.low ? kAnyInteger : Bounds{-a.high, -a.low}; }
+INLINE Bounds bound_sub(Bounds a, Bounds b) { return bound_add(a, bound_neg(b)); }
+INLINE Bounds bound_times(Bounds a, i64 factor) {
+  i64 first, second;
+  const bool wraps = __builtin_mul_overflow(a.low, factor, &first) | __builtin_mul_overflow(a.high, factor, &second);
+  return wraps ? kAnyInteger : hull(exactly(first), exactly(second));
+}
+INLINE Bounds bound_mul(Bounds a, Bounds b) { return hull(bound_times(a, b.low), bound_times(a, b.high)); }
 INLINE Bounds bound_minimum(Bounds a, Bounds b) { return {lesser(a.low, b.low), lesser(a.high, b.high)}; }
 INLINE Bounds bound_maximum(Bounds a, Bounds b) { return {greater(a.low, b.low), greater(a.high, b.high)}; }
-INLINE Bounds bound_abs(Bounds a) { return bound_maximum(bound_maximum(a, bound_neg(a)), exactly(0)); }
+INLINE Bounds bound_abs(Bounds a) {
+  if (a.low == kAnyInteger.low) return kAnyInteger;  // The lowest integer is its own negation.
+  return bound_maximum(bound_maximum(a, bound_neg(a)), exactly(0));
+}
 
 INLINE i64 floor_quotient(i64 a, i64 positive) { return a / positive - (a % positive < 0); }
 INLINE Bounds bound_floor_div(Bounds a, Bounds b) {
@@ -49,23 +56,58 @@ INLINE Bounds bound_where(Bounds condition, Bounds a, Bounds b) {
   return condition.low ? a : condition.high ? hull(a, b) : b;
 }
 
-// The least and greatest element of a box, if it is a line no longer than a few tiles. That
+// The elements that a lookup may read in a box, if they form a line no longer than a strip. That
 // settles document ids and padding. Scanning an area would cost as much as evaluating the mask.
+template <class T> struct Line {
+  const T* first;
+  i64 count, stride;  // The count is 0 if they form no such line.
+};
+
 template <class T, int Rank>
-NOINLINE Bounds bound_load(const View<T, Rank>& tensor, const Bounds (&indices)[Rank ? Rank : 1], Bounds otherwise) {
-  const T* first = tensor.data;
-  i64 count = 1, stride = 0;
+NOINLINE Line<T> line_of(const View<const T, Rank>& tensor, const Bounds (&indices)[Rank ? Rank : 1]) {
+  Line<T> line{tensor.data, 1, 0};
   for (int dim = 0; dim < Rank; ++dim) {
     const i64 low = greater<i64>(indices[dim].low, 0);
     const i64 high = lesser(indices[dim].high, tensor.size[dim] - 1);
-    if (low > high || (low < high && count > 1)) return otherwise;
-    if (low < high) count = high - low + 1, stride = tensor.stride[dim];
-    first += low * tensor.stride[dim];
+    if (low > high || (low < high && line.count > 1)) return {};
+    if (low < high) line.count = high - low + 1, line.stride = tensor.stride[dim];
+    line.first += low * tensor.stride[dim];
   }
-  if (count > 4 * kTileKeys) return otherwise;
-  Bounds found = exactly(*first);
-  for (i64 at = 1; at < count; ++at) found = hull(found, exactly(first[at * stride]));
+  return line.count > 8 * kTileKeys ? Line<T>{} : line;
+}
+
+template <class T> NOINLINE Bounds bound_load(const Line<T>& line, Bounds otherwise) {
+  if (!line.count) return otherwise;
+  Bounds found = exactly(*line.first);
+  for (i64 at = 1; at < line.count; ++at) found = hull(found, exactly(line.first[at * line.stride]));
   return found;
+}
+
+constexpr int kMostRuns = 32;
+
+// Lists the value of each run of equal elements. Returns their number, or 0 if they are too many.
+template <class T> NOINLINE int list_runs(const Line<T>& line, i64* values) {
+  int runs = 0;
+  for (i64 at = 0; at < line.count; ++at) {
+    const i64 value = line.first[at * line.stride];
+    if (runs && value == values[runs - 1]) continue;
+    if (runs == kMostRuns) return 0;
+    values[runs++] = value;
+  }
+  return runs;
+}
+
+// Sharpens the bounds of `a == b`. Ids in no order, such as hashes, have ranges that overlap even
+// where the two lines share no id.
+template <class A, class B> NOINLINE Bounds bound_same(Bounds by_range, const Line<A>& a, const Line<B>& b) {
+  if (by_range.low == by_range.high) return by_range;
+  i64 in_a[kMostRuns], in_b[kMostRuns];
+  const int a_runs = list_runs(a, in_a), b_runs = list_runs(b, in_b);
+  bool may_meet = !a_runs || !b_runs;
+  for (int m = 0; m < a_runs; ++m) {
+    for (int n = 0; n < b_runs; ++n) may_meet |= in_a[m] == in_b[n];
+  }
+  return {0, may_meet};
 }
 
 struct Box {

@@ -1,11 +1,9 @@
-// What Python passes in, and the threads and memory that an entry point works with.
+// What Python passes in, and the memory that an entry point works with.
 // Every field is 8 bytes wide. cpu/call_layout.py lists them, and has the compiler check its list.
 
 extern "C" {
 void* malloc(__SIZE_TYPE__);
 void free(void*);
-int pthread_create(void*, const void*, void* (*)(void*), void*);
-int pthread_join(void*, void**);
 }
 
 template <class T, int Rank> struct View {
@@ -24,6 +22,17 @@ struct Report {
   i64 failure;
   i64 position[4];  // of a fault: batch, head, query, key
   i64 pairs;        // scores that the forward kernel computed
+  void* raised[3];  // what a signal handler raised, as PyErr_Fetch gives it
+  i64 next_poll_ns;
+};
+
+// The functions of Python's C API that run its signal handlers, and the thread that may do so.
+struct Interpreter {
+  int (*take_gil)();
+  void (*release_gil)(int);
+  int (*run_handlers)();
+  void (*fetch_error)(void**, void**, void**);
+  void* main_thread;
 };
 
 struct Runtime {
@@ -32,6 +41,7 @@ struct Runtime {
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
   i64 threads;
   Report* report;
+  const Interpreter* interpreter;  // null if the call cannot be interrupted
 };
 
 // Keeps the failure that sorts first, so that the error does not depend on the threads' timing.
@@ -76,30 +86,4 @@ class Arena {
 
 template <class T> INLINE void clear(T* array, i64 count) {
   __builtin_memset(static_cast<void*>(array), 0, count * sizeof(T));
-}
-
-// Hands out the numbers below `count` to whichever thread asks next.
-struct Tasks {
-  i64 count;
-  i64 next = 0;
-  bool take(i64& task) { return (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count; }
-};
-
-// Runs `work` on up to `threads` threads. It must finish the job on however many it gets.
-template <class Work> void run_on_threads(const Runtime& runtime, i64 threads, Work work) {
-  threads = lesser(threads, runtime.threads);
-  if (threads <= 1) return work();
-  if (runtime.parallel) {
-    // Always the whole team: OpenMP runtimes end and restart threads when its size changes.
-    return runtime.parallel([](void* w) { (*static_cast<Work*>(w))(); }, &work, runtime.threads, 0);
-  }
-  constexpr i64 kMaxThreads = 1024;
-  void* started[kMaxThreads];
-  i64 count = 0;
-  const auto start = [](void* w) -> void* { return (*static_cast<Work*>(w))(), nullptr; };
-  while (count + 1 < lesser(threads, kMaxThreads) && !pthread_create(&started[count], nullptr, start, &work)) {
-    ++count;
-  }
-  work();
-  while (count > 0) pthread_join(started[--count], nullptr);
 }

@@ -7,7 +7,7 @@ struct ClassifyCall {
   Captures captures;
 };
 
-BlockState classify_block(MaskedKeys& tile, i64 batch, i64 head, Bounds queries, Bounds keys) {
+BlockState classify_block(const Runtime& runtime, MaskedKeys& tile, i64 batch, i64 head, Bounds queries, Bounds keys) {
   bool some_visible = false, some_hidden = false;
   for (i64 first = keys.low; first <= keys.high; first += kTileKeys) {
     tile.move_to(batch, first, keys.high + 1);
@@ -15,10 +15,12 @@ BlockState classify_block(MaskedKeys& tile, i64 batch, i64 head, Bounds queries,
     some_visible |= verdict == kFull;
     some_hidden |= verdict == kHidden;
     if (verdict != kPartial) continue;
+    if (is_interrupted(runtime)) break;
 
     Bool asked[kTileVectors];
     for (int v = 0; v < kTileVectors; ++v) asked[v] = before(tile.count, v);
     for (i64 query = queries.low; query <= queries.high; ++query) {
+      if (query % 1024 == 1023 && is_interrupted(runtime)) break;  // A block may be very tall.
       if (some_visible && some_hidden && !Mask::kCanFault) return kPartial;
       Bool visible[kTileVectors] = {}, seen{}, unseen{};
       tile.evaluate(head, query, asked, visible);
@@ -35,14 +37,14 @@ ENTRY_POINT(const ClassifyCall& call) {
   Tasks tasks{size[0] * size[1] * size[2]};
   run_on_threads(call.runtime, tasks.count, [&] {
     MaskedKeys tile(call.runtime, call.captures);
-    for (i64 task; tasks.take(task);) {
+    for (i64 task; !is_interrupted(call.runtime) && tasks.take(task);) {
       const i64 batch = task / size[2] / size[1], head = task / size[2] % size[1], row = task % size[2];
       const i64 q_end = (row + 1) * call.q_block;
       const Bounds queries{q_end - call.q_block, lesser(q_end, call.queries) - 1};
       for (i64 column = 0; column < size[3]; ++column) {
         const i64 kv_end = (column + 1) * call.kv_block;
         const Bounds keys{kv_end - call.kv_block, lesser(kv_end, call.keys) - 1};
-        const BlockState state = classify_block(tile, batch, head, queries, keys);
+        const BlockState state = classify_block(call.runtime, tile, batch, head, queries, keys);
         // As in torch, a block that overhangs the edge is never full.
         const bool overhangs = q_end > call.queries || kv_end > call.keys;
         call.states.at(batch, head, row)[column] = state == kFull && overhangs ? kPartial : state;

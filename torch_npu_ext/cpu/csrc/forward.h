@@ -60,7 +60,9 @@ class ForwardWorker {
     clear(started_, kMaxStripGroups);
     for (i64 first = split * kTileKeys; first < in_.keys(); first += splits * kTileKeys) {
       visibility_.move_to(strip.batch, first, in_.keys());
-      if (visibility_.may_see(rows_, strip.rows)) attend_to_tile(first + splits * kTileKeys);
+      if (!visibility_.may_see(rows_, strip.rows)) continue;
+      if (is_interrupted(call_.runtime)) break;
+      attend_to_tile(first + splits * kTileKeys);
     }
     for (int r = 0; r < strip.rows; ++r) {
       if (!started_[r / kGroupRows]) clear(softmax.weighted + r * width_, width_);
@@ -253,14 +255,14 @@ ENTRY_POINT(const ForwardCall& call) {
 
   run_on_threads(call.runtime, parts.threads, [&] {
     ForwardWorker worker(call, parts.most_rows(), map);
-    for (i64 task; !worker.failed() && parts.take(task);) {
+    for (i64 task; !worker.failed() && !is_interrupted(call.runtime) && parts.take(task);) {
       const Strip strip = parts.strip(task);
       worker.attend(strip, task % parts.splits, parts.splits, split ? share(task) : worker.own);
       if (!split) write_results(call, strip, worker.own, width);
     }
     __atomic_fetch_add(&call.runtime.report->pairs, worker.pairs, __ATOMIC_RELAXED);
   });
-  if (!split || call.runtime.report->failure) return;
+  if (!split || call.runtime.report->failure || is_interrupted(call.runtime)) return;
 
   for (i64 task = 0; task < parts.pieces(); task += parts.splits) {
     const Strip strip = parts.strip(task);

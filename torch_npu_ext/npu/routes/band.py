@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_npu_ext.compat.tracing import fixed_value, known_true
-from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import FUSED, ROW_MAX, Obstacle, Route
 from torch_npu_ext.mods.bands import Band
 from torch_npu_ext.npu import vendor_attention as vendor
@@ -47,6 +47,9 @@ def plan(job: NpuJob) -> BandPlan | Obstacle:
     if (masking := _sparse_mode(bands, batches, queries, keys)) is None:
         reason = "none of the vendor's sparse modes gives this band"
         return Obstacle("sparse_mode", reason, "Another fused route serves such calls.")
+    if masking.sparse_mode != _NO_MASK and facts.folds_batch:
+        reason = "a sparse mode would need a copy of the shared keys for each batch entry"
+        return Obstacle("sparse_mode", reason, "Another fused route serves such calls.")
     if masking.sparse_mode != _NO_MASK:
         masking = masking._replace(extra_keys=fixed_value(keys - queries))
     every_row_sees = all(
@@ -84,7 +87,9 @@ def _sparse_mode(bands: list[Band], batches: Any, queries: Any, keys: Any) -> Ma
     # The vendor refuses a band that holds no pair.
     if not (known_true(before > -queries) and known_true(after > -keys)):
         return None
-    before, after = min(before, ANY_DISTANCE), min(after, ANY_DISTANCE)
+    # The vendor's backward adds the two as int32, and stops skipping keys if that overflows.
+    reach = max(fixed_value(length) or vendor.MAX_LENGTH for length in (queries, keys))
+    before, after = min(before, reach), min(after, reach)
     return Masking(sparse_mode=_BAND, pre_tokens=before, next_tokens=after)
 
 
@@ -116,10 +121,10 @@ def forward(job: NpuJob, plan: BandPlan) -> Results:
     return job.forward([job.whole()], lambda strip: vendor.attend(job, strip, _masking(job, plan)))
 
 
-def backward(job: NpuJob, plan: BandPlan, upstream: Upstream, wanted: tuple[int, ...]) -> Gradients:
+def backward(job: NpuJob, plan: BandPlan, upstream: Upstream, wanted: Wanted) -> Gradients:
     masking = _masking(job, plan)
     return job.backward(
-        [job.whole()], lambda strip: vendor.pull_back(job, strip, masking, upstream)
+        [job.whole()], lambda strip: vendor.pull_back(job, strip, masking, upstream), wanted
     )
 
 

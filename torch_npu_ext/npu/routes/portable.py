@@ -8,14 +8,14 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import LEARNED, PORTABLE, PYTHON_MOD, ROW_MAX, Plan, Route
 from torch_npu_ext.mods.derivatives import differentiate
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.targets.interface import Array, is_static
 from torch_npu_ext.portable.mod_values import through_score_mod
-from torch_npu_ext.portable.tiles import grouped, per_head_product, row_terms, shift_for
+from torch_npu_ext.portable.tiles import per_head_product, per_key_product, row_terms, shift_for
 
 
 def _strips(job: NpuJob) -> list[Strip]:
@@ -52,10 +52,8 @@ def forward(job: NpuJob, plan: Plan) -> Results:
     return job.forward(_strips(job), attend)
 
 
-def backward(
-    job: NpuJob, plan: Plan, upstream: Upstream, differentiated: tuple[int, ...]
-) -> Gradients:
-    pairs, kv_heads = job.pairs, job.call.key.shape[1]
+def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gradients:
+    pairs, differentiated = job.pairs, wanted.tensors
     gradient = differentiate(pairs.score_mod, differentiated) if pairs.score_mod else None
     tensors = {slot: job.call.captures.tensors[slot] for slot in differentiated}
     sizes = {slot: math.prod(tensor.shape) for slot, tensor in tensors.items()}
@@ -81,12 +79,12 @@ def backward(
                         share, offsets, sizes[slot]
                     )
         return StripGradients(
-            query=per_head_product(grad, keys) * job.call.scale,
-            key=grouped(grad, kv_heads).mT @ grouped(queries, kv_heads),
-            value=grouped(weights, kv_heads).mT @ grouped(grad_rows, kv_heads),
+            query=per_head_product(grad, keys) * job.call.scale if wanted.query else None,
+            key=per_key_product(grad, queries, keys) if wanted.key else None,
+            value=per_key_product(weights, grad_rows, keys) if wanted.value else None,
         )
 
-    gradients = job.backward(_strips(job), pull_back)
+    gradients = job.backward(_strips(job), pull_back, wanted)
     of_captures = [
         job.target.cast(totals[slot], tensor.dtype).reshape(tuple(tensor.shape))
         for slot, tensor in tensors.items()

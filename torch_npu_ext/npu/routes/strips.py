@@ -1,6 +1,6 @@
 """`fused_strips`: any mask and any bias, in a launch of the vendor's attention for each strip."""
 
-from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream
+from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import FUSED, ROW_MAX, Obstacle, Plan, Route
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
@@ -26,11 +26,11 @@ def forward(job: NpuJob, plan: Plan) -> Results:
     return job.forward(_strips(job), attend)
 
 
-def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: tuple[int, ...]) -> Gradients:
+def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gradients:
     def pull_back(strip: Strip) -> StripGradients:
         return vendor.pull_back(job, strip, vendor.explicit_masking(job, strip), upstream)
 
-    return job.backward(_strips(job), pull_back)
+    return job.backward(_strips(job), pull_back, wanted)
 
 
 ROUTE = Route(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
+from torch_npu_ext.npu.chips import training_ops
 from torch_npu_ext.npu.targets.interface import Launch, build_compressed_mask
 
 _compressed_masks: dict[tuple[torch.device, Any, bool], Tensor] = {}
@@ -63,8 +64,9 @@ class EagerTarget:
         return total
 
     def compressed_mask(self, with_prefix: bool) -> Tensor:
-        # One for each stream, so that no launch can overtake those that build it.
-        stream = torch.get_device_module("npu").current_stream(self._device).npu_stream
+        # One for each stream, so that no launch can overtake those that build it. Reading the
+        # stream's handle, or hashing the stream, would wait for torch_npu's queue to empty.
+        stream = torch.get_device_module("npu").current_stream(self._device).stream_id
         key = (self._device, stream, with_prefix)
         if key in _compressed_masks:
             return _compressed_masks[key]
@@ -75,7 +77,7 @@ class EagerTarget:
         return mask
 
     def attention(self, launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
-        results = torch.ops.npu.npu_fusion_attention_v3(
+        results = training_ops(self._device).forward(
             *launch.qkv, scale=launch.scale, **_settings(launch)
         )
         return results[0], results[1], results[2]
@@ -83,7 +85,7 @@ class EagerTarget:
     def attention_backward(
         self, launch: Launch, grad_out: Tensor, out: Tensor, row_max: Tensor, row_sum: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        results = torch.ops.npu.npu_fusion_attention_grad_v3(
+        results = training_ops(self._device).backward(
             *launch.qkv,
             dy=grad_out,
             softmax_max=row_max.contiguous(),

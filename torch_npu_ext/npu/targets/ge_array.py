@@ -135,11 +135,15 @@ class GeArray:
         shape = (*self.shape[:dim], *indices.shape, *self.shape[dim + 1 :])
         return self._moved(lambda x: ge().GatherV2(x, indices.node, size_list([dim])), shape)
 
+    def transpose(self, first: int, second: int) -> "GeArray":
+        order = list(range(len(self.shape)))
+        order[first], order[second] = order[second], order[first]
+        shape = [self.shape[dim] for dim in order]
+        return self._moved(lambda x: ge().Transpose(x, size_list(order)), shape)
+
     @property
     def mT(self) -> "GeArray":
-        *batch, rows, columns = self.shape
-        order = size_list([*range(len(batch)), len(batch) + 1, len(batch)])
-        return self._moved(lambda x: ge().Transpose(x, order), (*batch, columns, rows))
+        return self.transpose(-2, -1)
 
     def __matmul__(self, other: "GeArray") -> "GeArray":
         *batch, rows, depth = self.shape

@@ -25,6 +25,7 @@ constexpr size_t kDeviceBytes = size_t{64} << 30;  // an Ascend 910B3
 constexpr size_t kAlignment = 512;
 
 struct Device {
+  std::string soc_name, cann;
   std::mutex lock;
   std::map<uintptr_t, size_t> allocations;
   size_t used = 0;
@@ -77,6 +78,7 @@ EXPORT bool sim_is_device_memory(uintptr_t address, size_t size) {
   --block;
   return size <= block->second && address - block->first <= block->second - size;
 }
+EXPORT void sim_set_chip(const char* soc_name, const char* cann) { device.soc_name = soc_name, device.cann = cann; }
 EXPORT int64_t sim_host_reads() { return device.host_reads; }
 
 // The device and its context. Nothing is ever pending, so there is nothing to wait for or reset.
@@ -92,7 +94,7 @@ EXPORT Status aclrtResetDevice(int32_t index) { return check_device(index); }
 EXPORT Status aclrtGetCurrentContext(Handle* context) { return answer(context, &device); }
 EXPORT Status aclrtSetCurrentContext(Handle) { return aclrtSetDevice(0); }
 EXPORT Status aclrtSynchronizeDevice() { return kSuccess; }
-EXPORT const char* aclrtGetSocName() { return "Ascend910B3"; }
+EXPORT const char* aclrtGetSocName() { return device.soc_name.c_str(); }
 EXPORT Status aclGetDeviceCapability(uint32_t index, int kind, int64_t* value) {
   constexpr int64_t cube_cores_vector_cores_l2_bytes[] = {20, 40, int64_t{192} << 20};
   if (kind < 0 || kind > 2) refuse("aclGetDeviceCapability, for this capability");
@@ -100,9 +102,12 @@ EXPORT Status aclGetDeviceCapability(uint32_t index, int kind, int64_t* value) {
   return check_device(index);
 }
 EXPORT Status aclsysGetVersionStr(char*, char* version) {
-  std::strcpy(version, "8.5.0");  // the release whose documents the vendor ops follow
+  std::strcpy(version, device.cann.c_str());
   return kSuccess;
 }
+// Its answer is a struct that begins with the same text.
+EXPORT Status aclsysGetCANNVersion(int, char* version) { return aclsysGetVersionStr(nullptr, version); }
+EXPORT Status HcclSetConfig(int, int32_t) { return kSuccess; }  // torch_npu sets determinism as it starts
 EXPORT const char* aclGetRecentErrMsg() { return recent_error; }
 EXPORT void aclAppLog(int, const char*, const char*, uint32_t, const char*, ...) {}  // no log is kept
 
@@ -174,6 +179,7 @@ EXPORT Status aclrtDestroyStream(Stream* stream) {
   return kSuccess;
 }
 EXPORT Status aclrtDestroyStreamForce(Stream* stream) { return aclrtDestroyStream(stream); }
+EXPORT Status aclrtSetStreamAttribute(Stream*, int, void*) { return kSuccess; }
 EXPORT Status aclrtStreamGetId(Stream* stream, int32_t* id) { return answer(id, stream->id); }
 EXPORT Status aclrtStreamQuery(Stream*, int* status) { return answer(status, /* complete */ 0); }
 EXPORT Status aclrtSynchronizeStream(Stream*) { return kSuccess; }

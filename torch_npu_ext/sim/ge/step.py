@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_ext.sim import counting
 from torch_npu_ext.sim.ge.amendments import ADAPTING_SCALARS
 from torch_npu_ext.sim.ge.definitions import Port, find_definition
 from torch_npu_ext.sim.ge.graph import Edge, Node
@@ -43,6 +44,7 @@ class Step:
                 single = tensors[0] if tensors else None
                 arguments[_parameter(name)] = tensors if port.kind == "dynamic" else single
         self._check_same_dtype(fed)
+        counting.note_operands(self.node.op_type, arguments.values())
         try:
             returned = self.row.compute(**arguments)
         except (RuntimeError, ValueError, IndexError) as error:

@@ -8,6 +8,7 @@ from torch_npu_ext.sim.vendor.batching import batch_tokens
 from torch_npu_ext.sim.vendor.checks import Checks
 from torch_npu_ext.sim.vendor.combine import combine_tokens
 from torch_npu_ext.sim.vendor.fusion_attention import SPELLINGS, FusionAttention
+from torch_npu_ext.sim.vendor.garbage import undefined
 from torch_npu_ext.sim.vendor.infer_attention import InferAttention
 from torch_npu_ext.sim.vendor.schedulers import schedule_attention, schedule_ffn
 
@@ -33,7 +34,7 @@ def flash_attention_score(
 ) -> tuple[Tensor, ...]:
     check = Checks("FlashAttentionScore", {**SPELLINGS, "pse": "real_shift"})
     _require_zero_starts(check, q_start_idx=q_start_idx, kv_start_idx=kv_start_idx)
-    attention_out, softmax_max, softmax_sum, softmax_out = FusionAttention(
+    launch = FusionAttention(
         check,
         query,
         key,
@@ -49,7 +50,11 @@ def flash_attention_score(
         prefix=_as_list(prefix),
         sparse_mode=sparse_mode,
         sink=None,
-    ).forward()
+    )
+    attention_out, softmax_max, softmax_sum, softmax_out = launch.forward()
+    if launch.needs_padding():
+        # A GE node has no wrapper, and its tiling lets these sizes pass.
+        attention_out = undefined(attention_out.shape, attention_out.dtype)
     return softmax_max, softmax_sum, softmax_out, attention_out
 
 

@@ -1,0 +1,32 @@
+"""The chips that the simulator can play, and the faults of each that it repeats."""
+
+import os
+from typing import NamedTuple
+
+VARIABLE = "TORCH_NPU_EXT_SIM_CHIP"
+
+
+class Chip(NamedTuple):
+    soc_name: str
+    cann: str
+    has_attention_v3: bool = True
+    has_slow_int64: bool = True  # fmod, pow and the shifts then run on the device's CPU
+
+    @property
+    def decodes_with_shared_mask(self) -> bool:
+        """Whether the inference op, at one query, may take one mask for the whole batch."""
+        return not self.cann.startswith("8.")
+
+
+CHIPS = {
+    "910B": Chip(soc_name="Ascend910B3", cann="8.5.0"),
+    "A3": Chip(soc_name="Ascend910_9382", cann="9.0.0"),
+    "950": Chip(
+        soc_name="Ascend950PR_9579", cann="9.0.0", has_attention_v3=False, has_slow_int64=False
+    ),
+}
+DEFAULT = "910B"
+
+
+def requested_name() -> str:
+    return os.environ.get(VARIABLE) or DEFAULT
