@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.tracing import holds, known_true
+from torch_npu_ext.compat.tracing import holds, unassuming
 from torch_npu_ext.meta.attention.block_lists import BlockGrid
 from torch_npu_ext.meta.attention.captures import checked_program
 from torch_npu_ext.meta.attention.hints import parse_hints
@@ -67,10 +67,6 @@ def empty_states(
 
 
 def _as_traced(blocks: int) -> int:
-    """Export would assume that a dynamic count of blocks is never 1, and refuse short lengths.
-
-    It assumes nothing of a size that is only known at run time.
-    """
-    if isinstance(blocks, int) or not torch.compiler.is_exporting() or known_true(blocks > 1):
-        return blocks
-    return torch.library.get_ctx().new_dynamic_size()
+    """Export would assume that a dynamic count of blocks is never 1, and refuse short lengths."""
+    is_at_risk = not isinstance(blocks, int) and torch.compiler.is_exporting()
+    return unassuming(blocks) if is_at_risk else blocks

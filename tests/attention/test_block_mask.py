@@ -158,14 +158,25 @@ class MaskedInside(torch.nn.Module):
 @in_modes(Mode(), NPU)
 @pytest.mark.compiles
 @pytest.mark.parametrize("strict", [False, True])
-def test_an_export_that_builds_its_mask_takes_one_block_too(mode, strict):
+@pytest.mark.parametrize("dim", [torch.export.Dim.AUTO, torch.export.Dim("n", min=2, max=999)])
+def test_an_export_that_builds_its_mask_takes_one_block_too(mode, strict, dim):
     example = (torch.randn(1, 2, 300, 16).half().to(mode.device),)
-    shapes = ({2: torch.export.Dim("length", min=2, max=1000)},)
+    shapes = ({2: dim},)
     program = torch.export.export(MaskedInside(), example, dynamic_shapes=shapes, strict=strict)
     for module in (program.module(), program.run_decompositions().module()):
         for length in (2, 128, 129, 700):
             x = torch.randn(1, 2, length, 16).half()
             assert_close(module(x.to(mode.device)).cpu(), reference(x, x, x, None, causal)[0])
+
+
+@pytest.mark.parametrize("length", [torch.export.Dim.AUTO, torch.export.Dim("n", min=256, max=999)])
+def test_an_exported_program_can_return_its_blocks(length):
+    class Blocks(torch.nn.Module):
+        def forward(self, x):
+            return ext.create_block_mask(causal, 1, 1, x.shape[0], x.shape[0], "cpu").to_dense()
+
+    program = torch.export.export(Blocks(), (torch.ones(300),), dynamic_shapes=({0: length},))
+    assert torch.equal(program.module()(torch.ones(400))[0, 0], torch.ones(4, 4).tril().int())
 
 
 data_dependent = in_modes(AOT, INDUCTOR, NPU_INDUCTOR, Mode(backend="aot_eager", device="npu"))

@@ -67,6 +67,18 @@ def test_a_model_with_the_length_first_can_view_the_output(mode):
     assert_same_gradients([out], [expected], [x])
 
 
+def test_a_reordered_output_is_no_view_and_works_under_transforms():
+    x = laid_out((2, 0, 1, 3)).float()
+
+    def attend(x):
+        return ext.flex_attention(x, x, x)
+
+    assert attend(x).detach_()._base is None
+    expected = torch.func.grad(lambda x: reference(x, x, x)[0].sum())(x)
+    gradients = torch.vmap(torch.func.grad(lambda x: attend(x).sum()))(x.expand(2, *SHAPE))
+    assert_close(gradients[1], expected)
+
+
 def test_queries_that_a_batch_shares_give_a_contiguous_output():
     key = torch.randn(SHAPE)
     assert ext.flex_attention(key[:1].expand(SHAPE), key, key).is_contiguous()

@@ -194,11 +194,43 @@ def test_they_do_so_in_every_mode(mode):
     assert_close(logits, expected)
 
 
-@pytest.mark.parametrize("offsets", [[0, 7, 30], [0, 9, 7, 17], [7, 17], []], ids=str)
-def test_offsets_that_do_not_fit_the_batch_are_refused(offsets):
-    batch = packed(7, 10)[1] | {"cu_seq_lens_q": torch.tensor(offsets, dtype=torch.int32)}
-    with pytest.raises(ValueError, match=r"cu_seq_lens_q is .*, but this call has 17 tokens"):
+@pytest.mark.parametrize("values", [[0, 7, 30], [0, 9, 7, 17], [3, 7, 17], []], ids=str)
+def test_offsets_that_do_not_fit_the_batch_are_refused(values):
+    batch = packed(7, 10)[1] | {"cu_seq_lens_q": torch.tensor(values, dtype=torch.int32)}
+    with pytest.raises(
+        ValueError, match=r"cu_seq_lens_q is .*, but this call has 1 rows of 17 tokens"
+    ):
         tiny("llama")(**batch)
+
+
+def offsets(*values):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(values))
+
+
+def test_offsets_count_through_a_batch_of_several_rows():
+    model, (documents, batch) = tiny("llama"), packed(2, 4, 5, 1)
+    rows = {name: batch[name].view(2, 6) for name in ("input_ids", "position_ids")}
+    logits = model(**rows, **offsets(0, 2, 6, 11, 12)).logits
+    assert_close(logits.view(1, 12, -1), logits_one_by_one(model, documents))
+    with pytest.raises(ValueError, match="count the padding too"):
+        model(**rows, **offsets(0, 2, 5, 10))
+    with pytest.raises(ValueError, match="Use a batch of one row"):
+        model(**rows, **offsets(0, 2, 6, 12), cache=transformers.StaticCache(model.config, 30))
+
+
+def test_offsets_of_one_document_in_each_row_change_nothing():
+    model, batch = tiny("llama"), padded_batch()
+    expected = model(**batch).logits
+    assert torch.equal(model(**batch, **offsets(0, 17, 28)).logits, expected)
+
+
+def test_an_encoder_and_its_decoder_cannot_share_offsets():
+    sizes = {"vocab_size": 99, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    model = AutoModel.from_config(
+        AutoConfig.for_model("bart", **sizes), attn_implementation="npu_ext"
+    )
+    with pytest.raises(ValueError, match="both an encoder's tokens and a decoder's"):
+        model.eval()(torch.randint(99, (1, 12)), **offsets(0, 5, 12))
 
 
 @pytest.mark.parametrize("form", ["additive", "bool", "block_mask"])

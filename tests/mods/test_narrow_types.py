@@ -1,4 +1,4 @@
-"""Tables of 8 and 16 bits meet numbers and indices as they do in eager torch."""
+"""Tables of 8 and 16 bits meet numbers and indices as they do where torch builds a BlockMask."""
 
 import operator
 
@@ -25,7 +25,7 @@ def assert_same_mask(mask_mod, queries, keys):
 
 def assert_same_values(function, table, number):
     """The mask shows where our values equal those that torch computed beforehand."""
-    expected = function(table, number).double()
+    expected = torch.vmap(lambda x: function(x, number))(table).double()
 
     def mask_mod(b, h, i, j):
         return function(table[j], number).double() == expected[j]
@@ -52,6 +52,20 @@ def test_a_mask_rounds_16_bit_floats_at_every_step(dtype):
             assert_same_values(function, table, number)
     assert_same_mask(lambda b, h, i, j: table[j] == i, 2100, 8)
     assert_same_mask(lambda b, h, i, j: table[i] * 3 + table[j] > 0.4, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("table", "numbers"),
+    [(BYTES, [-1, 300]), (BYTES.int(), [2**32 + 44]), (FRACTIONS.bfloat16(), [0.1, 257])],
+    ids=["uint8", "int32", "bfloat16"],
+)
+def test_a_captured_scalar_tensor_is_compared_like_a_number(table, numbers):
+    for scalar in map(torch.tensor, numbers):
+        for function in (*COMPARISONS, *ARITHMETIC):
+            assert_same_values(function, table, scalar)
+    row = torch.tensor(numbers)
+    assert_same_mask(lambda b, h, i, j: table[j] == row[i], len(row), 8)
+    assert_same_mask(lambda b, h, i, j: table[j] == row[0], len(row), 8)
 
 
 @in_modes(CPP, PORTABLE, NPU, GE)

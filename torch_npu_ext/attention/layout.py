@@ -22,6 +22,11 @@ def in_order_of(query: Tensor, out: Tensor) -> Tensor:
     find = _remembered_order if is_eager else _order_to_restore
     if (order := find(out.shape, query.stride(), out.stride())) is None:
         return out
+    if is_eager:
+        # A view could not be detached or changed in place as freely.
+        like = torch.empty_permuted(out.shape, [*order, 3], device="meta")
+        return out.new_empty_strided(out.shape, like.stride()).copy_(out)
+    # torchair gives wrong values for a view of a result that is not contiguous.
     stored = out.permute(*order, 3).clone(memory_format=torch.contiguous_format)
     return stored.permute(*map(order.index, range(3)), 3)
 

@@ -54,5 +54,16 @@ def fixed_value(size: Any) -> int | None:
     return int(size) if isinstance(size, int) or size.node.expr.is_number else None
 
 
+def unassuming(size: Any) -> Any:
+    """For a fake kernel: a stand-in for this symbolic size, of which tracing assumes nothing.
+
+    Code that cannot go on without an answer gets the example's, and a check at run time.
+    """
+    stand_in = torch.library.get_ctx().new_dynamic_size(min=int(known_true(size > 0)))
+    if (example := size.node.hint) is not None:
+        size.node.shape_env.set_real_tensor_prop_unbacked_vals(stand_in.node.expr, example)
+    return stand_in
+
+
 def assert_at_run_time(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)

@@ -165,9 +165,7 @@ def attention(
     elif attention_mask is None and query.shape[2] > 1 and is_causal:
         # The rule of transformers' sdpa, for models that leave causality to the attention.
         mask_mod = _causal
-    same_document = same_document_mask(
-        query, key, kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
-    )
+    same_document = same_document_mask(module, query, key, kwargs)
     if same_document is not None and block_mask is None:
         mask_mod, same_document = _both(mask_mod, same_document), None
     elif same_document is not None and block_mask is not None and _is_ours(block_mask):

@@ -10,7 +10,13 @@ from typing import Any
 
 import torch
 
-from torch_npu_ext.mods.operations import COMPARISONS, FLOAT_FUNCTIONS, POINTWISE, ROUNDINGS
+from torch_npu_ext.mods.operations import (
+    COMPARISONS,
+    FLOAT_FUNCTIONS,
+    INDICES,
+    POINTWISE,
+    ROUNDINGS,
+)
 from torch_npu_ext.mods.recording import (
     GRAPH_TYPES,
     MEANING_OF_FUNCTION,
@@ -28,8 +34,6 @@ Meaning = Callable[..., Any]
 _NAMESPACES = (torch, torch.Tensor, torch.special, torch.nn.functional)
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16)
 _ROUNDING_TO = {torch.bfloat16: "round_bfloat16", torch.float16: "round_float16"}
-# torch multiplies and divides a 16-bit float by a Python number without rounding the number.
-_SCALINGS = ("mul", "div", "floor_div", "trunc_div")
 _PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
@@ -62,6 +66,8 @@ def apply(op: str, *values: Any) -> Any:
     """Records one pointwise operation, with torch's type promotion."""
     recording = _recording_of(values)
     scalars = [value if type(value) is Traced else recording.scalar(value) for value in values]
+    if op in COMPARISONS and type(scalars[0]) is type(scalars[1]) is Traced:
+        scalars = _as_compared(*scalars)
     dtype = promoted_dtype(scalars)
     allowed = POINTWISE[op].dtypes
     if GRAPH_TYPES[dtype] not in allowed:
@@ -76,11 +82,10 @@ def apply(op: str, *values: Any) -> Any:
                 f"flex_attention: {recording.role} applies '{op}' to {dtype}, which torch does "
                 "not define. Convert the operand first, for example with .long()."
             )
-    # A last bit decides a comparison and a mask, so there 16-bit floats round as in eager torch.
+    # A last bit decides a comparison and a mask, so there 16-bit floats round as under torch.vmap.
     rounds = dtype in _ROUNDING_TO and (op in COMPARISONS or recording.role == "mask_mod")
     if rounds or dtype in _SHORT_INTEGERS:
-        keeps_factor = rounds and op in _SCALINGS
-        scalars = _narrowed(recording, scalars, dtype, keeps_factor)
+        scalars = _narrowed(recording, scalars, dtype)
     args = tuple([recording.operand(value, dtype) for value in scalars])
     if op in COMPARISONS:
         return recording.emit(op, torch.bool, args)
@@ -90,16 +95,35 @@ def apply(op: str, *values: Any) -> Any:
     return _wrapped(result) if dtype in _SHORT_INTEGERS else result
 
 
-def _narrowed(
-    recording: Recording, values: list[Any], dtype: torch.dtype, keeps_factor: bool = False
-) -> list[Any]:
+def _as_compared(left: Traced, right: Traced) -> list[Any]:
+    """torch compares a 0-dim tensor like a number: in the dtype of the side that varies."""
+    kinds = [(side.dtype is torch.bool, side.dtype.is_floating_point) for side in (left, right)]
+    if left.dtype is right.dtype or kinds[0] != kinds[1] or _varies(left) == _varies(right):
+        return [left, right]
+    dtype = left.dtype if _varies(left) else right.dtype
+    return [_to(left, dtype), _to(right, dtype)]
+
+
+def _varies(value: Traced) -> bool:
+    """Whether it depends on an index or the score."""
+    nodes, pending = value.recording.nodes, [value.node]
+    seen: set[int] = set()
+    while pending:
+        op, _, args, _ = nodes[pending.pop()]
+        if op in INDICES or op == "score":
+            return True
+        pending += set(args) - seen
+        seen.update(args)
+    return False
+
+
+def _narrowed(recording: Recording, values: list[Any], dtype: torch.dtype) -> list[Any]:
     """The operands as torch converts them to a dtype that the graph holds in a wider one."""
 
     def narrow(value: Any) -> Any:
-        is_number = type(value) is not Traced
         if dtype in _ROUNDING_TO:
-            return value if is_number and keeps_factor else _converted(value, dtype, recording)
-        if not is_number or isinstance(value, bool):
+            return _converted(value, dtype, recording)
+        if type(value) is Traced or isinstance(value, bool):
             return value  # Promotion has chosen a dtype that holds it.
         limits = torch.iinfo(dtype)
         number = value if isinstance(value, torch.SymInt) else int(value)

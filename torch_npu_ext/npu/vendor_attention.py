@@ -151,11 +151,8 @@ def _pull_back_with_lse(
     The op takes no gradient of lse. It computes weight * (grad_out . (value - out)), so a column
     with 1 in the values, 0 in `out` and grad_lse in `grad_out` adds that gradient.
     """
-    values, value_depth, target = (
-        job.pairs.keys_of(job.call.value, strip),
-        job.call.value.shape[3],
-        job.target,
-    )
+    target, values = job.target, job.pairs.keys_of(job.call.value, strip)
+    value_depth = values.shape[3]
     ones = target.full((*values.shape[:3], LSE_COLUMNS), 1, values.dtype)
     dtype = _launch_dtype(job, masking)
     grad_lse = rows.grad_lse.reshape(*rows.grad_lse.shape, 1).to(dtype)
