@@ -58,6 +58,7 @@ def dynamic_lengths():
     return [{2: queries}, {2: keys}, {2: keys}]
 
 
+@pytest.mark.processes
 @pytest.mark.compiles
 @pytest.mark.filterwarnings("ignore:.*outside the closed set")
 def test_saved_programs_run_in_a_new_process(tmp_path):

@@ -42,8 +42,8 @@ def known_true(condition: Any) -> bool:
 def holds(condition: Any) -> bool:
     """Like bool(), guard included, but False where the answer depends on a tensor's values."""
     # Dynamo passes a symbolic condition off as a bool.
-    if not torch.compiler.is_dynamo_compiling() and isinstance(condition, bool):
-        return condition
+    if not torch.compiler.is_dynamo_compiling() and not isinstance(condition, torch.SymBool):
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # imports sympy
 
     return guard_or_false(condition)

@@ -50,12 +50,12 @@ class PackedArguments:
         for argument in in_order.values():
             if type(argument) is tuple:
                 words += argument
-            elif isinstance(argument, (int, float)):
-                words.append(_bits_of(argument) if isinstance(argument, float) else argument)
-            else:
+            elif isinstance(argument, Tensor):
                 self._address_slots.append(len(words))
                 self.given_addresses.append(argument.data_ptr())
                 words += (0, *argument.shape, *argument.stride())
+            else:
+                words.append(_bits_of(argument) if isinstance(argument, float) else argument)
         for tensor in captures.tensors:
             self._address_slots.append(len(words))
             words += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
