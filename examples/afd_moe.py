@@ -1,6 +1,7 @@
 """Serves a mixture-of-experts model with attention on some ranks and the experts on the others.
 
-    torchrun --nproc-per-node 4 examples/afd_moe.py [--model NAME_OR_FOLDER]
+    python examples/afd_moe.py [--model NAME_OR_FOLDER]    (four ranks on this host)
+    torchrun --nproc-per-node 6 examples/afd_moe.py        (as many as you choose)
 
 No rank loads weights that it does not use. Each attention rank generates in one thread for each
 micro-batch, so it computes one while the experts have the other.
@@ -14,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# This comes first: where torch_npu is installed but CANN is not, a plain `import torch` fails.
 from torch_npu_ext import afd
 
 # isort: split
@@ -42,7 +44,7 @@ def parse_arguments():
     add("--no-check", action="store_true", help="do not load the whole model to compare")
     options = parser.parse_args()
     if (ranks := int(os.environ.get("WORLD_SIZE", "1"))) < 2:
-        parser.error("start it with: torchrun --nproc-per-node 4 examples/afd_moe.py")
+        parser.error("it needs at least two ranks: raise torchrun's --nproc-per-node")
     if options.attention_ranks is None:
         options.attention_ranks = ranks // 2
     if not 0 < options.attention_ranks < ranks:
@@ -286,5 +288,12 @@ def main(scratch):
 
 
 if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        os.environ["WORLD_SIZE"] = "4"
+        parse_arguments()  # This answers --help, or a mistake, once for all ranks.
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        os.execv(
+            sys.executable, [*torchrun, "--nproc-per-node", os.environ["WORLD_SIZE"], *sys.argv]
+        )
     with tempfile.TemporaryDirectory() as folder:
         main(folder)

@@ -3,9 +3,11 @@
 import tempfile
 from pathlib import Path
 
-import torch
-
+# This comes first: where torch_npu is installed but CANN is not, a plain `import torch` fails.
 import torch_npu_ext as ext
+
+# isort: split
+import torch
 
 
 class PackedAttention(torch.nn.Module):

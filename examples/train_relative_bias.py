@@ -1,8 +1,10 @@
 """Learns a relative-position bias that makes each token attend three places back."""
 
-import torch
-
+# This comes first: where torch_npu is installed but CANN is not, a plain `import torch` fails.
 import torch_npu_ext as ext
+
+# isort: split
+import torch
 
 HEADS, LENGTH, WINDOW = 2, 512, 16
 

@@ -2,10 +2,12 @@
 
 import sys
 
+# This comes first: where torch_npu is installed but CANN is not, a plain `import torch` fails.
+import torch_npu_ext as ext
+
+# isort: split
 import torch
 from transformers import AutoModelForCausalLM, Gemma2Config
-
-import torch_npu_ext as ext
 
 ext.register_transformers()
 

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 # Test processes share the cores, and threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# torch would make a GPU the default device of a mask, and torch_npu refuses to load beside one.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 

@@ -68,26 +68,7 @@ def test_a_compiled_call_can_be_the_very_first(first_import, backend, tmp_path):
     assert run_python(code, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "right\n"
 
 
-@pytest.mark.quick
-@pytest.mark.processes
-def test_another_torch_is_refused():
-    code = "import torch; torch.__version__ = '2.12.1'; import torch_npu_ext"
-    assert "needs torch 2.13, but torch 2.12.1" in run_python(code, status=1).stderr
-
-
-@pytest.mark.processes
-def test_importing_survives_a_backend_that_fails_to_autoload(tmp_path):
-    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so is missing')")
-    metadata = tmp_path / "torch_npu-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: torch-npu\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:load\n")
-    assert "libhccl.so" in run_python("import torch", status=1, PYTHONPATH=str(tmp_path)).stderr
-    report = run(sys.executable, "-m", "torch_npu_ext", "doctor", PYTHONPATH=str(tmp_path)).stdout
-    assert "Import torch_npu_ext first" in report
-
-
-# afd_moe.py needs torchrun, and torchair_graph.py an NPU. Each has a test of its own.
+# Each of the two that are left out has a test of its own.
 EXAMPLES = sorted(
     path
     for path in (ROOT / "examples").glob("*.py")

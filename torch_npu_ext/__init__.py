@@ -8,6 +8,7 @@ from torch_npu_ext import afd as afd
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.compat import transformers as _transformers
 from torch_npu_ext.integrations import alias as _alias
 from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
 from torch_npu_ext.integrations.redirect import patch, unpatch
@@ -23,5 +24,6 @@ __all__ = [
     "unpatch",
 ]
 
+_transformers.hide_unloadable_torch_npu()
 _alias.install_with_torch_npu()
 _torch_flex_on_npu.install_with_torch_npu()

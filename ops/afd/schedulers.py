@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_npu_ext.afd_runtime.cpu import schedulers as cpu
 from torch_npu_ext.afd_runtime.npu import graph as afd_graph
 from torch_npu_ext.afd_runtime.npu import schedulers as npu
+from torch_npu_ext.compat.dispatcher import IN_PLACE_TAGS
 from torch_npu_ext.compat.functionalization import lower_as_itself
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.afd.schedulers import check_arguments
@@ -28,7 +29,7 @@ def _define(name: str, keywords: str, on_cpu: Callable[..., Tensor], in_place: b
         check_arguments(name, context, **options)
         return context if in_place else torch.empty_like(context)
 
-    kind, tags = ("Tensor(a!)", [torch.Tag.inplace]) if in_place else ("Tensor", [])
+    kind, tags = ("Tensor(a!)", IN_PLACE_TAGS) if in_place else ("Tensor", [])
     schema = f"{name}({kind} input, *, {keywords}) -> {kind}"
     return define(schema, kernel, fake, tags=tags)
 

@@ -17,9 +17,8 @@ EXAMPLE = ROOT / "examples" / "afd_moe.py"
 
 
 @pytest.mark.processes
-def test_torchrun_serves_the_default_model_on_four_ranks(tmp_path):
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")
-    printed = run(*torchrun, "--nproc-per-node", 4, EXAMPLE, cwd=tmp_path).stdout
+def test_it_starts_four_ranks_and_serves_the_default_model(tmp_path):
+    printed = run(sys.executable, EXAMPLE, cwd=tmp_path).stdout
     holds = re.findall(
         r"rank \d: (.*), [\d,]+ weights +waited [\d.]+ of [\d.]+ s for (\w+)", printed
     )

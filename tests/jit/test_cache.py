@@ -96,15 +96,21 @@ def test_a_truncated_entry_heals(folder, builds, damaged):
         assert builds() == 2
 
 
+def give_away(folder, patch):
+    """Root's folders are trusted, and only root can really give one away."""
+    folder.mkdir(0o700, parents=True)
+    if os.geteuid() == 0:
+        os.chown(folder, 1234, -1)
+    else:
+        patch.setattr("os.geteuid", lambda: os.getuid() + 1)
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
         (lambda folder, patch: folder.parent.write_text(""), "Not a directory"),
         (lambda folder, patch: (folder.mkdir(parents=True), folder.chmod(0o777)), "other users"),
-        (
-            lambda folder, patch: patch.setattr("os.geteuid", lambda: os.getuid() + 1),
-            "another user",
-        ),
+        (give_away, "another user"),
         (
             lambda folder, patch: (folder / f"{cache_key(SOURCE, host_toolchain())}.cpp").mkdir(
                 0o700, parents=True

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import run, run_python
+import torch
+from harness import run, run_python, skip_outside_ci
 
+from torch_npu_ext.compat import releases
 from torch_npu_ext.sim import start
 
 pytestmark = pytest.mark.simulator
@@ -69,18 +71,72 @@ def test_the_command_runs_a_module_that_imports_torchair_first(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [(None, "torch_npu is not installed"), ("2.14.0", "knows torch_npu 2.13.0, but 2.14.0")],
+    [
+        (None, "torch_npu is not installed"),
+        ("2.9.0.post1", "torch_npu 2.9.0.post1 is built for torch 2.9, but torch"),
+    ],
 )
-def test_a_missing_or_unknown_torch_npu_says_what_to_install(monkeypatch, version, message):
-    def installed(name):
-        if version is None:
-            raise metadata.PackageNotFoundError(name)
-        return version
-
-    monkeypatch.setattr(metadata, "version", installed)
+def test_a_missing_or_unfit_torch_npu_says_what_to_install(monkeypatch, version, message):
+    monkeypatch.setattr(
+        releases, "installed", {"torch": torch.__version__, "torch_npu": version}.get
+    )
     monkeypatch.setattr("torch_npu_ext.sim.state.is_enabled", False)
-    with pytest.raises(RuntimeError, match=rf'{message}.*pip install "\.\[npu\]"'):
+    series = ".".join(torch.__version__.split(".")[:2])
+    with pytest.raises(RuntimeError, match=rf"{message}.*--no-deps 'torch_npu=={series}\.\*'"):
         start.enable()
+
+
+# torch asks CUDA for the number of devices once, and CUDA reads the variable then.
+A_GPU = """
+import functools, os, torch_npu_ext, torch
+os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+is_visible = functools.cache(lambda: os.environ["CUDA_VISIBLE_DEVICES"] != "")
+usual = torch._C._get_accelerator
+torch._C._get_accelerator = lambda *args: torch.device("cuda") if is_visible() else usual(*args)
+from torch_npu_ext import sim
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.quick
+def test_it_hides_a_gpu_that_nobody_has_asked_for():
+    code = A_GPU + "sim.enable(); print((torch.ones(1).npu() + 1).item())"
+    assert run_python(code).stdout == "2.0\n"
+
+
+@pytest.mark.processes
+def test_it_names_the_way_out_once_torch_has_found_a_gpu():
+    code = f"""{A_GPU}
+is_visible()
+try:
+    sim.enable()
+except RuntimeError as refusal:
+    print(refusal, os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+    printed = run_python(code).stdout
+    assert "found a cuda device" in printed
+    assert printed.endswith("install torch's CPU build. 0\n")
+
+
+def test_the_command_hides_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert start.command_environment()["CUDA_VISIBLE_DEVICES"] == ""
+
+
+@pytest.mark.processes
+@pytest.mark.quick
+def test_inductor_works_beside_triton_and_leaves_it_importable():
+    if find_spec("triton") is None:
+        skip_outside_ci("needs Triton, which comes with a CUDA build of torch")
+    code = """
+        import torch_npu_ext.sim, triton
+        torch_npu_ext.sim.enable()
+        import torch, triton.language
+        x = torch.ones(2, device="npu", requires_grad=True)
+        torch.compile(lambda x: (x * x).sum(), fullgraph=True)(x).backward()
+        print(x.grad.tolist())
+    """
+    assert run_python(code).stdout == "[2.0, 2.0]\n"
 
 
 def test_it_refuses_after_torch_npu_off_linux_and_beside_an_installed_cann(monkeypatch, tmp_path):

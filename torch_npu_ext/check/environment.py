@@ -3,20 +3,23 @@
 import platform
 import shlex
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
 import click
 import torch
 
 from torch_npu_ext.check.device import why_absent
+from torch_npu_ext.check.stack import Stack
+from torch_npu_ext.compat.releases import installed
 from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 from torch_npu_ext.cpu.launch import thread_pool_name
 from torch_npu_ext.integrations import alias, redirect, torch_flex_on_npu
-from torch_npu_ext.jit.cache import cache_folder, folder_problem
+from torch_npu_ext.jit.cache import cache_folder, entry_files, folder_problem
 from torch_npu_ext.jit.toolchain import (
+    NO_BUILD_VARIABLE,
     BuildFailed,
     CompilerMissing,
+    building_is_forbidden,
     host_instruction_set,
     host_toolchain,
 )
@@ -24,12 +27,7 @@ from torch_npu_ext.meta.attention.routes import PORTABLE
 from torch_npu_ext.ops.attention.routes import ROUTES
 from torch_npu_ext.sim import start
 
-
-def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "not installed"
+_NEXT_LINE = "\n" + " " * 17
 
 
 def _npu() -> str:
@@ -56,7 +54,7 @@ def _patches() -> str:
         **torch_flex_on_npu.states(),
         "the redirect of torch's flex_attention": redirect.state(),
     }
-    return ("\n" + " " * 17).join(f"{name}: {state}" for name, state in states.items())
+    return _NEXT_LINE.join(f"{name}: {state}" for name, state in states.items())
 
 
 def _routes(can_build: bool, has_npu: bool) -> str:
@@ -68,31 +66,46 @@ def _routes(can_build: bool, has_npu: bool) -> str:
     return ", ".join([*listed, f"{PORTABLE} (any device)"])
 
 
-def print_environment() -> bool:
-    """Returns whether C++ can be built here."""
-    can_build = False
+def cache_contents(folder: Path) -> str:
+    files = entry_files(folder)
+    kernels = sum(file.suffix == ".so" for file in files)
+    mebibytes = sum(file.lstat().st_size for file in files) / 2**20
+    return f"{kernels} kernel{'' if kernels == 1 else 's'} in {mebibytes:.1f} MiB"
+
+
+def _compiler() -> tuple[str, bool]:
+    """What to say of it, and whether C++ kernels can be had."""
+    if building_is_forbidden():
+        return f"not used: {NO_BUILD_VARIABLE}=1, so kernels come only from the cache", True
     try:
         toolchain = host_toolchain()
-        compiler = f"{shlex.join(toolchain.command)} ({toolchain.version})"
         with tempfile.TemporaryDirectory() as scratch:
             trial = Path(scratch) / "trial.cpp"
             trial.write_text("namespace trial {}\n")
             toolchain.build_library(trial, trial.with_suffix(".so"))
-        can_build = True
     except BuildFailed as failure:
-        compiler = f"found, but it cannot build C++.\n{failure}"
+        return f"found, but it cannot build C++.\n{failure}", False
     except CompilerMissing as missing:
-        compiler = f"none: {missing}. Install g++ or clang++, or point CXX at one."
+        return f"none: {missing}. Install g++ or clang++, or point CXX at one.", False
+    return f"{shlex.join(toolchain.command)} ({toolchain.version})", True
+
+
+def print_environment() -> bool:
+    """Returns whether C++ kernels can be had here."""
+    compiler, can_build = _compiler()
     npu = _npu()
     folder = cache_folder()
     problem = folder_problem(folder)
-    state = f"unusable: {problem}" if problem else f"{len(list(folder.glob('*.so')))} kernels"
+    state = f"unusable: {problem}" if problem else cache_contents(folder)
+    stack = Stack.of_this_process()
     facts = {
-        "torch_npu_ext": _version("torch-npu-ext"),
+        "torch_npu_ext": installed("torch-npu-ext") or "not installed",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        "torch": torch.__version__,
-        "torch_npu": _version("torch-npu"),
-        "transformers": _version("transformers"),
+        "torch": stack.torch,
+        "torch_npu": stack.torch_npu or "not installed",
+        "CANN": stack.cann_in_words(),
+        "transformers": stack.transformers or "not installed",
+        "stack": _NEXT_LINE.join(stack.verdicts()),
         "compiler": compiler,
         "instruction set": host_instruction_set(),
         "threads": f"{torch.get_num_threads()}, from {thread_pool_name()}",

@@ -3,6 +3,7 @@
 import click
 
 from torch_npu_ext.check import device as npu
+from torch_npu_ext.jit.cache import NotInCache
 from torch_npu_ext.jit.toolchain import BuildFailed, CompilerMissing, host_toolchain
 from torch_npu_ext.sim import start
 
@@ -26,3 +27,5 @@ def open_npu() -> None:
         start.enable()
     except (BuildFailed, CompilerMissing) as error:
         raise click.ClickException(f"{refusal}: it needs a working C++ compiler. {error}") from None
+    except (NotInCache, start.CannotStart) as error:
+        raise click.ClickException(f"--device npu: there is no NPU ({absence}). {error}") from None

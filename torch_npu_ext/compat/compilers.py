@@ -26,6 +26,7 @@ VENDOR_SCHEDULERS = {
     ".AkgScheduling": "akg",
     ".NpuMlirScheduling": "mlir",
     ".NPUCombinedScheduling": "triton",
+    ".NPUTritonScheduling": "triton",
 }
 TRAINING_BATCH_NORM = torch.ops.aten._native_batch_norm_legit_functional.default
 

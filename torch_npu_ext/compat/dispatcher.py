@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 tree_flatten = pytree.tree_flatten
 tree_unflatten = pytree.tree_unflatten
+# Older releases of torch have no such tag, and nothing that would read it.
+IN_PLACE_TAGS = [torch.Tag.inplace] if hasattr(torch.Tag, "inplace") else []
 
 
 def _key_set(name: str) -> Any:

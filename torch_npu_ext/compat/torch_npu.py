@@ -1,6 +1,7 @@
 """torch_npu's AFD module, HCCL windows and profiler. Importing this module imports no torch_npu."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,17 @@ from torch import Tensor
 
 VENDOR_AFD = "torch_npu._afd"
 _INDUCTOR_FLEX = "torch_npu._inductor.kernel.flex_attention"
+
+
+def cann_release() -> str:
+    """Such as "9.1.0", or "" if torch_npu cannot tell."""
+    return str(importlib.import_module("torch_npu.npu.utils").get_cann_version("CANN"))
+
+
+def rival_accelerator() -> str | None:
+    """The device type beside which torch_npu refuses to be imported, if there is one."""
+    found = torch._C._get_accelerator().type
+    return None if found in ("cpu", "npu") else found
 
 
 def create_vendor_holder(**arguments: int) -> Any:
@@ -42,6 +54,24 @@ def with_streaming_mask_switch(use: Callable[[Any], None]) -> None:
             use(switch)
 
     wrapt.register_post_import_hook(on_import, _INDUCTOR_FLEX)
+
+
+def keep_inductor_from_triton() -> None:
+    """Inductor and torch_npu then act as if there were no Triton. Others can still import it.
+
+    torch_npu takes any Triton for triton-ascend, and dies when it asks that one for its device.
+    """
+    importlib.import_module("torch.utils._triton").has_triton_package = lambda: False  # type: ignore[attr-defined]
+    setup = importlib.import_module("torch_npu.utils._dynamo")
+    if hasattr(setup, "_lazy_inductor_setup"):
+        return
+
+    # Releases without that function may import Triton before they ask whether it is there.
+    def unless_for_triton(register: Callable[[], None], *_: Any) -> None:
+        if os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default":
+            register()
+
+    wrapt.wrap_function_wrapper(setup, "register_inductor_npu", unless_for_triton)
 
 
 def profiler_config(level: int) -> Any:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
+from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
+from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform
 from torch_npu_ext.compat.tracing import is_recording_graph
 from torch_npu_ext.integrations.packed_documents import same_document_mask
@@ -26,7 +28,7 @@ _ONE_BLOCK = MAX_LENGTH - 1  # At MAX_LENGTH the lengths would go unchecked.
 def register_transformers() -> None:
     """Lets models load with `attn_implementation="npu_ext"`. Calling it again is harmless."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        import transformers
     except ModuleNotFoundError as missing:
         if missing.name != "transformers":
             raise
@@ -35,11 +37,15 @@ def register_transformers() -> None:
             "Install this package's hf extra, or run: pip install transformers",
             name=missing.name,
         ) from None
+    if (refusal := releases.transformers_too_old(transformers.__version__)) is not None:
+        raise ImportError(f"register_transformers: {refusal}")
+    if (doubt := releases.transformers_untested(transformers.__version__)) is not None:
+        warn_once(f"torch_npu_ext: {doubt}, and will be tried.")
     torch.compiler.assume_constant_result(mask_form)
     supply_index_copy_converter()
-    AttentionInterface.register(NAME, attention)
+    transformers.AttentionInterface.register(NAME, attention)
     # Without this a model builds no mask at all, and silently loses causality and padding.
-    AttentionMaskInterface.register(NAME, mask)
+    transformers.AttentionMaskInterface.register(NAME, mask)
 
 
 def mask(config: Any, **arguments: Any) -> BlockMask | Tensor | None:

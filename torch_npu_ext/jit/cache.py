@@ -2,21 +2,33 @@
 
 An entry is `<key>.cpp`, `<key>.so` and `<key>.sha256`. The digest is written last, and a library
 that does not match it is built again: loading a truncated one would crash the process.
+
+A key is `<what was built>-<the compiler>`, so a server with no compiler can find an entry by the
+first half.
 """
 
 import ctypes
 import hashlib
 import os
 import platform
+import re
 import shutil
 import stat
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from torch_npu_ext._warnings import warn_once
-from torch_npu_ext.jit.toolchain import Toolchain
+from torch_npu_ext.jit.toolchain import NO_BUILD_VARIABLE, Toolchain, building_is_forbidden
 
 FOLDER_VARIABLE = "TORCH_NPU_EXT_CACHE_DIR"
+# Earlier releases wrote keys of one part.
+_ENTRY_FILE = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(cpp|so|sha256|part|lock)")
+_ROOT_USER = 0
+
+
+class NotInCache(RuntimeError):
+    """A kernel is needed, and building it is forbidden."""
 
 
 def cache_folder() -> Path:
@@ -27,12 +39,22 @@ def cache_folder() -> Path:
 
 
 def cache_key(source: str, toolchain: Toolchain) -> str:
-    identity = (source, toolchain.command, toolchain.version, toolchain.flags, platform.machine())
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    compiler = _hashed(toolchain.command, toolchain.version)[:16]
+    return f"{_product_key(source, toolchain)}-{compiler}"
+
+
+def _product_key(source: str, toolchain: Toolchain) -> str:
+    return _hashed(source, toolchain.flags, platform.machine())[:32]
+
+
+def _hashed(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 def load_library(source: str, toolchain: Toolchain) -> ctypes.CDLL:
     folder = cache_folder()
+    if building_is_forbidden():
+        return _load_prebuilt(folder, source, toolchain)
     problem = folder_problem(folder)
     if problem is None:
         try:
@@ -53,26 +75,71 @@ def load_library(source: str, toolchain: Toolchain) -> ctypes.CDLL:
 
 
 def folder_problem(folder: Path) -> str | None:
-    """Creates the folder, and says why it is unfit. Who can write there can run code as us."""
+    """Says why the folder is unfit, after creating it if building is allowed.
+
+    Who can write there can run code as us. So can root anyway, who often fills an image's cache.
+    """
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not building_is_forbidden():
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except OSError as error:
         return error.strerror
-    if status.st_uid != os.geteuid():
+    if status.st_uid not in (os.geteuid(), _ROOT_USER):
         return "it belongs to another user"
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return "other users can write to it"
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return "this user may not read it"
     return None
+
+
+def entry_files(folder: Path) -> list[Path]:
+    """Our files in the folder. Whatever else lies there is not ours to count or delete."""
+    if not folder.exists():
+        return []
+    return sorted(file for file in folder.iterdir() if _ENTRY_FILE.fullmatch(file.name))
+
+
+def clear(folder: Path) -> None:
+    """A process that has loaded a library keeps it, and a build that is running finishes first."""
+    for key in {file.stem for file in entry_files(folder)}:
+        entry = folder / key
+        with _lock_of(entry):
+            for suffix in (".sha256", ".so", ".cpp", ".part", ".lock"):
+                entry.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def _load_prebuilt(folder: Path, source: str, toolchain: Toolchain) -> ctypes.CDLL:
+    """Takes the work of any compiler, and writes nothing."""
+    problem = folder_problem(folder)
+    if problem is None:
+        libraries = sorted(folder.glob(f"{_product_key(source, toolchain)}-*.so"))
+        try:
+            for library in filter(_is_intact, libraries):
+                return ctypes.CDLL(str(library))
+        except OSError as error:  # unreadable, or mounted noexec
+            problem = str(error)
+        else:
+            problem = "its entry is damaged" if libraries else "it has no such entry"
+    raise NotInCache(
+        f"torch_npu_ext: {NO_BUILD_VARIABLE}=1 forbids building, and a kernel for "
+        f"{toolchain.instruction_set} cannot be loaded from {folder} ({problem}). Fill that folder "
+        f"by making the same call once without {NO_BUILD_VARIABLE}, with the same instruction set."
+    )
+
+
+def _lock_of(entry: Path) -> AbstractContextManager[object]:
+    import filelock
+
+    return filelock.FileLock(entry.with_suffix(".lock"), mode=0o600)
 
 
 def _load_from(folder: Path, source: str, toolchain: Toolchain) -> ctypes.CDLL:
     entry = folder / cache_key(source, toolchain)
     library = entry.with_suffix(".so")
     if not _is_intact(library):
-        import filelock
-
-        with filelock.FileLock(entry.with_suffix(".lock"), mode=0o600):
+        with _lock_of(entry):
             if not _is_intact(library):
                 _build(entry, source, toolchain)
     return ctypes.CDLL(str(library))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+NO_BUILD_VARIABLE = "TORCH_NPU_EXT_NO_BUILD"
 _COMMON_FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread"),
     "-fno-fast-math",  # even if CXX asks for it: the kernels rely on inf and on exact rounding
@@ -44,7 +45,7 @@ class BuildFailed(RuntimeError):
 
 
 class Toolchain(NamedTuple):
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # It is empty where building is forbidden.
     version: str
     instruction_set: str
     extra_flags: tuple[str, ...] = ()
@@ -76,11 +77,20 @@ def host_instruction_set() -> str:
 
 
 def configured_compiler() -> str:
-    """Within a process, the toolchain depends on this alone."""
     return os.environ.get("CXX", "")
 
 
+def building_is_forbidden() -> bool:
+    setting = os.environ.get(NO_BUILD_VARIABLE, "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"torch_npu_ext: {NO_BUILD_VARIABLE} is {setting!r}. Set it to 1 or 0.")
+    return setting == "1"
+
+
 def host_toolchain() -> Toolchain:
+    """Where building is forbidden no compiler is needed, and none is looked for or run."""
+    if building_is_forbidden():
+        return Toolchain(command=(), version="", instruction_set=host_instruction_set())
     found = _find(configured_compiler())
     if isinstance(found, str):
         raise CompilerMissing(found)

@@ -4,9 +4,12 @@ from types import ModuleType
 
 import wrapt
 
+from torch_npu_ext.compat.torch_npu import keep_inductor_from_triton
+
 
 def install() -> None:
     """Inductor takes seconds to import, so its backend waits until something else imports it."""
+    keep_inductor_from_triton()
     wrapt.register_post_import_hook(_register, "torch._inductor.graph")
 
 

@@ -7,21 +7,31 @@ import io
 import os
 import sys
 import threading
-from importlib import metadata
 from pathlib import Path
 
+import torch
+
+from torch_npu_ext.compat import releases
+from torch_npu_ext.compat.torch_npu import rival_accelerator
+from torch_npu_ext.compat.transformers import was_told_of_no_torch_npu
 from torch_npu_ext.sim import chips, state
 
-KNOWN_TORCH_NPU = "2.13.0"
 NOTICE = (
     "torch_npu_ext: `npu` is a simulated Ascend. It computes on the CPU, so its timings mean "
     "nothing and its results are not hardware results."
 )
 # Set for the processes under `npu-ext sim`, which has given the notice for them all.
 _UNDER_COMMAND = "TORCH_NPU_EXT_SIM_COMMAND"
-_INSTALL = 'Run, in a checkout: pip install torch==2.13.0 && pip install ".[npu]"'
+
+# torch_npu refuses to be imported beside a usable GPU. An empty list here hides them all.
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 _lock = threading.RLock()
+
+
+class CannotStart(RuntimeError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The simulated Ascend cannot start: {reason}")
 
 
 def is_enabled() -> bool:
@@ -49,15 +59,33 @@ def obstacle() -> str | None:
         )
     if (chip := chips.requested_name()) not in chips.CHIPS:
         return f"{chips.VARIABLE} is {chip!r}. Set it to one of {', '.join(chips.CHIPS)}."
-    try:
-        version = metadata.version("torch_npu")
-    except metadata.PackageNotFoundError:
-        return f"torch_npu is not installed. {_INSTALL}"
-    if version.partition("+")[0] != KNOWN_TORCH_NPU:
-        return f"it knows torch_npu {KNOWN_TORCH_NPU}, but {version} is installed. {_INSTALL}"
+    if releases.installed("torch_npu") is None:
+        command = releases.install_command_for_torch_npu(torch.__version__)
+        return f"torch_npu is not installed. Install this package's npu extra, and run: {command}"
+    if (mismatch := releases.torch_npu_mismatch()) is not None:
+        return mismatch
     if "torch_npu" in sys.modules:
         return "torch_npu is already imported. Call sim.enable() first, or use `npu-ext sim`."
+    if was_told_of_no_torch_npu():
+        return (
+            "transformers has already found no NPU, and keeps that answer. Call sim.enable() "
+            "before you import transformers, or use `npu-ext sim`."
+        )
     return None
+
+
+def _hide_gpus() -> None:
+    """This is not part of `obstacle`, because torch counts its GPUs once, when first asked."""
+    visible = os.environ.get(_VISIBLE_GPUS)
+    os.environ[_VISIBLE_GPUS] = ""
+    if (rival := rival_accelerator()) is not None:
+        del os.environ[_VISIBLE_GPUS]
+        os.environ.update({} if visible is None else {_VISIBLE_GPUS: visible})
+        raise CannotStart(
+            f"torch has found a {rival} device, and torch_npu refuses a second accelerator. "
+            "Use `npu-ext sim`, call sim.enable() before anything asks for a GPU, or install "
+            "torch's CPU build."
+        )
 
 
 def enable() -> None:
@@ -66,7 +94,8 @@ def enable() -> None:
         if state.is_enabled:
             return
         if (reason := obstacle()) is not None:
-            raise RuntimeError(f"The simulated Ascend cannot start: {reason}")
+            raise CannotStart(reason)
+        _hide_gpus()
         from torch_npu_ext.sim import cann, counting, dispatch, inductor
         from torch_npu_ext.sim.ge import engine
 
@@ -91,4 +120,5 @@ def enable() -> None:
 def command_environment() -> dict[str, str]:
     """The environment in which a Python process starts the simulator by itself."""
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), _UNDER_COMMAND: "1"}
+    python_path = os.pathsep.join(filter(None, paths))
+    return {**os.environ, _VISIBLE_GPUS: "", "PYTHONPATH": python_path, _UNDER_COMMAND: "1"}

@@ -1,0 +1,35 @@
+"""Keeps transformers from importing a torch_npu that cannot load. This imports no transformers."""
+
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from torch_npu_ext.compat.torch_import import torch_npu_cannot_load
+
+_IMPORT_UTILS = "transformers.utils.import_utils"
+_was_hidden = False
+
+
+def hide_unloadable_torch_npu() -> None:
+    """transformers imports torch_npu wherever it is installed, and does not survive a failure."""
+    if torch_npu_cannot_load():
+        wrapt.register_post_import_hook(_hide, _IMPORT_UTILS)
+
+
+def was_told_of_no_torch_npu() -> bool:
+    """transformers keeps that answer, in constants of its modules too."""
+    return _was_hidden
+
+
+def _hide(import_utils: ModuleType) -> None:
+    def is_package_available(usual: Any, _: None, args: Any, kwargs: Any) -> Any:
+        global _was_hidden
+        available, version = answer = usual(*args, **kwargs)
+        # The simulator may have made torch_npu loadable since the hook was registered.
+        if args[:1] == ("torch_npu",) and available and torch_npu_cannot_load():
+            _was_hidden = True
+            return False, version
+        return answer
+
+    wrapt.wrap_function_wrapper(import_utils, "_is_package_available", is_package_available)
