@@ -16,6 +16,7 @@ from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 
 # isort: split
 import torch
+from torch._subclasses import FakeTensorMode
 
 # Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
 gc.set_threshold(100_000, 20, 20)
@@ -41,6 +42,10 @@ def pytest_configure(config):
         sim.enable()
     elif HAS_TORCH_NPU and not SIMULATED:
         import torch_npu  # noqa: F401
+    # A CUDA build of torch 2.10 with no GPU keeps an object of the first thread that traces, and
+    # crashes once that thread has ended. Many tests compile in such threads.
+    with FakeTensorMode():
+        pass
 
 
 def pytest_report_header():

@@ -19,6 +19,7 @@ from torch_npu_ext.afd_runtime.npu import graph as afd_graph
 from torch_npu_ext.compat.dispatcher import schema_of
 from torch_npu_ext.compat.functionalization import (
     functional_tensors,
+    inductor_can_call,
     lower_as_mutation,
     register_functionalization,
     traced_node,
@@ -60,7 +61,17 @@ def keep_in_place(in_place: Any, functional: Any, converter: Callable[..., Any])
     rule = functools.partial(_functionalize, twin, functional)
     register_functionalization(LIBRARY, in_place, rule)
     # Inductor manages memory itself, so it must know that the twin writes to its input.
-    lower_as_mutation(twin, in_place)
+    mutating = (
+        in_place if inductor_can_call(in_place) else _without_result(in_place, name, keywords)
+    )
+    lower_as_mutation(twin, mutating)
+
+
+def _without_result(in_place: Any, name: str, keywords: str) -> Any:
+    def run(tensor: Tensor, **options: Any) -> None:
+        in_place(tensor, **options)
+
+    return define(f"{name}void(Tensor(a!) input, *{keywords}) -> ()", run, run, library=_PRIVATE)
 
 
 def _functionalize(

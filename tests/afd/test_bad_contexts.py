@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from concurrent.futures import wait
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torch_npu_ext import afd
+from torch_npu_ext.compat import storage
 
 fuzz = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 # An integer key is the offset of a 32-bit word in the context.
@@ -193,14 +195,35 @@ def large_window():
     return torch.zeros(64 << 20, dtype=torch.int8)
 
 
-@both_sides
-def test_a_window_that_moves_during_a_wait_ends_it(side):
-    worker = Worker(Sizes(side), window=large_window())
-    waiting = started(SCHEDULERS[side, True], worker.context)
+@pytest.fixture(
+    params=sorted({False, storage.CAN_LEND_POINTER}), ids=["refusing", "lending"].__getitem__
+)
+def lends(request, monkeypatch):
+    """Both kinds of pin, where this release of torch allows both."""
+    monkeypatch.setattr(storage, "CAN_LEND_POINTER", request.param)
+    return request.param
+
+
+def assert_moving_is_safe(worker, waiting, lends):
     assert_waiting(waiting)
-    worker.window.share_memory_()
-    with pytest.raises(RuntimeError, match="has been freed or moved"):
-        waiting.result(GIVE_UP_S)
+    if lends:
+        worker.window.share_memory_()
+        with pytest.raises(RuntimeError, match="has been freed or moved"):
+            waiting.result(GIVE_UP_S)
+        return
+    for move in (torch.Tensor.share_memory_, ForkingPickler.dumps):
+        with pytest.raises(RuntimeError, match="cannot move to shared memory while a wait"):
+            move(worker.window.view(-1))
+    assert_waiting(waiting)
+    worker.holder.stop_schedule()
+    waiting.exception(GIVE_UP_S)
+    assert worker.window.share_memory_().is_shared()
+
+
+@both_sides
+def test_moving_a_window_during_a_wait_ends_it_or_is_refused(side, lends):
+    worker = Worker(Sizes(side), window=large_window())
+    assert_moving_is_safe(worker, started(SCHEDULERS[side, True], worker.context), lends)
 
 
 @both_sides
@@ -208,7 +231,7 @@ def test_a_window_that_moves_during_a_wait_ends_it(side):
 @pytest.mark.parametrize(
     "resize", [lambda w: w.untyped_storage().resize_(0), lambda w: w.resize_(2 * len(w))]
 )
-def test_a_window_cannot_be_resized_during_a_wait(side, is_shared, resize):
+def test_a_window_cannot_be_resized_during_a_wait(side, is_shared, resize, lends):
     window = large_window().share_memory_() if is_shared else large_window()
     worker = Worker(Sizes(side), window=window)
     waiting = started(SCHEDULERS[side, True], worker.context)
@@ -220,7 +243,7 @@ def test_a_window_cannot_be_resized_during_a_wait(side, is_shared, resize):
     waiting.result(GIVE_UP_S)
 
 
-def test_two_waits_on_one_window_give_it_back_whole():
+def test_two_waits_on_one_window_give_it_back_whole(lends):
     window = large_window()
     workers = [Worker(Sizes(FFN), window=window) for _ in range(2)]
     waits = [started(SCHEDULERS[FFN, True], worker.context) for worker in workers]
@@ -231,21 +254,18 @@ def test_two_waits_on_one_window_give_it_back_whole():
         worker.holder.stop_schedule()
         waiting.result(GIVE_UP_S)
     del workers, worker, waits, waiting
-    assert window.untyped_storage().resizable()
+    assert window.untyped_storage().resizable() == lends
     assert window.fill_(1).all()
 
 
-def test_a_data_op_holds_its_window_too():
+def test_a_data_op_holds_its_window_too(lends):
     worker = Worker(Sizes(ATTENTION), window=large_window())
     scales = torch.ones(worker.sizes.micro_batch_size, worker.sizes.selected_expert_num - 1)
     layer = torch.zeros(1, dtype=torch.int32)
     waiting = started(
         lambda: afd.attention_worker_combine(worker.context, scales, layer, 16, need_schedule=1)
     )
-    assert_waiting(waiting)
-    worker.window.share_memory_()
-    with pytest.raises(RuntimeError, match="has been freed or moved"):
-        waiting.result(GIVE_UP_S)
+    assert_moving_is_safe(worker, waiting, lends)
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

@@ -81,9 +81,9 @@ def test_named_checkpoints_generate_what_transformers_does(tmp_path):
 
     # Forked, so that the imports are paid for once.
     code = """
-        import multiprocessing, os, runpy, socket, sys, tempfile
-        example, *models = sys.argv[1:]
-        main = runpy.run_path(example)["main"]
+        import multiprocessing, os, socket, sys, tempfile
+        from afd_moe import main
+        models = sys.argv[1:]
         import transformers.models.deepseek_v3.modeling_deepseek_v3
 
         def rank_main(rank):
@@ -102,5 +102,5 @@ def test_named_checkpoints_generate_what_transformers_does(tmp_path):
             assert [rank.join(200) or rank.exitcode for rank in ranks] == [0, 0, 0]
     """
     folders = (tmp_path / "deepseek_v3", tmp_path / "qwen3_moe")
-    printed = run_python(code, EXAMPLE, *folders, OMP_NUM_THREADS="1").stdout
+    printed = run_python(code, *folders, OMP_NUM_THREADS="1", PYTHONPATH=str(EXAMPLE.parent)).stdout
     assert re.findall(r"prompt \d: (.*)", printed) == [str(tokens) for tokens in expected]

@@ -255,7 +255,9 @@ def test_a_program_that_ends_without_closing_tells_its_peer_how_it_ended(tmp_pat
                 print(error, os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
             windows.close()
     """
-    assert run_python(code, tmp_path).stdout.splitlines() == [
+    printed = run_python(code, tmp_path).stdout.splitlines()
+    # The Gloo of older releases reports each connection.
+    assert [line for line in printed if line.startswith("attention")] == [
         "attention_worker_scheduler_: every other rank has closed its windows. 0",
         "attention_worker_scheduler_: rank 1 failed with ZeroDivisionError: division by zero. 1",
     ]

@@ -24,6 +24,7 @@ from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat.torch_import import TORCH
 
 ids = torch.arange(3000).view(2, 1500) // 211
 MASKS = {
@@ -48,7 +49,8 @@ def test_signatures_start_with_torchs():
     def parameters(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert parameters(ext.create_block_mask) == parameters(torch_flex.create_block_mask)
+    ours = parameters(ext.create_block_mask)
+    assert parameters(torch_flex.create_block_mask) == (ours if TORCH >= (2, 13) else ours[:-3])
     assert parameters(ext.flex_attention) == [
         *parameters(torch_flex.flex_attention),
         ("mask_mod", None),
@@ -74,14 +76,25 @@ def test_a_mask_outside_the_closed_set_is_built_in_tiles(block_size):
         assert_same_mask(ext.create_block_mask(*args), torch_flex.create_block_mask(*args))
 
 
-@pytest.mark.parametrize(
-    "options", [{"separate_full_blocks": False}, {"compute_dq_write_order": True}], ids=str
-)
-def test_torchs_options(options):
-    args = (causal, None, None, 300, 300)
-    assert_same_mask(
-        ext.create_block_mask(*args, **options), torch_flex.create_block_mask(*args, **options)
-    )
+def test_full_blocks_need_not_be_separate():
+    args = (causal, None, None, 300, 300, "cpu")
+    ours = ext.create_block_mask(*args, separate_full_blocks=False)
+    assert ours.full_kv_indices is ours.full_q_indices is None
+    assert ours.kv_num_blocks.tolist() == [[[1, 2, 3]]]
+    assert torch.equal(ours.to_dense(), torch_flex.create_block_mask(*args).to_dense())
+    if TORCH >= (2, 13):
+        assert_same_mask(ours, torch_flex.create_block_mask(*args, separate_full_blocks=False))
+
+
+def test_the_write_order_of_dq_is_torchs_or_refused():
+    def made_by(module):
+        return module.create_block_mask(causal, 1, 1, 300, 300, "cpu", compute_dq_write_order=True)
+
+    if TORCH >= (2, 13):
+        assert_same_mask(made_by(ext), made_by(torch_flex))
+    else:
+        with pytest.raises(ValueError, match=r"compute_dq_write_order needs torch 2\.13"):
+            made_by(ext)
 
 
 @in_modes(AOT_DYNAMIC, INDUCTOR, NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)

@@ -22,7 +22,8 @@ def workload_of(name, **options):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_model_trains_with_no_random_numbers(monkeypatch, name):
     shrink(monkeypatch, name)
-    attention = "eager" if name == "gemma2" else "sdpa"  # which has no soft-capping
+    # sdpa has no soft-capping, and older releases of transformers do not give it to T5.
+    attention = "eager" if name in ("gemma2", "t5") else "sdpa"
     workload = workload_of(name, training=True, attention=attention)
     stepper, before = Stepper(workload, Settings(training=True), 0.01), torch.get_rng_state()
     assert stepper.step()[1].isfinite()

@@ -16,6 +16,7 @@ import torch
 from harness import ROOT
 
 from torch_npu_ext.compat import compilers, torchair
+from torch_npu_ext.compat.torch_import import TORCH
 
 PACKAGE = ROOT / "torch_npu_ext"
 SOURCES = sorted({*PACKAGE.rglob("*.py"), *ROOT.glob("ops/**/*.py"), *ROOT.glob("meta/**/*.py")})
@@ -131,6 +132,7 @@ HCCL = owner("torch_npu._C._distributed_c10d.ProcessGroupHCCL")
 PROBES = {
     "_version": owner("torch.Tensor"),
     "_swap_data_ptr_": owner("torch.UntypedStorage"),
+    "_compute_dq_write_order_from_block_mask": owner("torch.nn.attention.flex_attention"),
     "_schema": lambda name: hasattr(torch.ops.aten.add.Tensor, name),
     "_dispatch_cache": lambda name: hasattr(torch.ops.higher_order.flex_attention, name),
     "_FrameAction": owner("torch._C._dynamo.eval_frame"),
@@ -143,14 +145,27 @@ NPU_PROBES = {
     "_ge_converter": has_converter,
     "_window_register_and_exchange": HCCL,
     "_get_window_mem": HCCL,
+    "_lazy_inductor_setup": owner("torch_npu.utils._dynamo"),
     "_ExperimentalConfig": owner("torch_npu.profiler"),
     "_should_use_streaming_block_mask": in_vendor_flex,
     "torch_npu._inductor.kernel.flex_attention": lambda name: vendor_file(name).exists(),
 }
+# compat/ looks for these and does without. From 2.13 on, a missing one would be a rename.
+NEWER_NAMES = {
+    *("_swap_data_ptr_", "_lazy_inductor_setup", "_should_use_streaming_block_mask"),
+    *(".triton_experimental.", ".NpuDvmScheduling", ".NPUCombinedScheduling"),
+    "_compute_dq_write_order_from_block_mask",
+    "torch.nn.attention.flex_attention._compute_dq_write_order_from_block_mask",
+    "torch_npu._inductor.kernel.flex_attention",
+}
+
+
+def expected_here(names):
+    return sorted(set(names) - (set() if TORCH >= (2, 13) else NEWER_NAMES))
 
 
 def used_in_compat():
-    for name in sorted({name for tree in IN_COMPAT for name in names_in(tree)} - NOT_THEIRS):
+    for name in expected_here({name for tree in IN_COMPAT for name in names_in(tree)} - NOT_THEIRS):
         needs_npu = name in NPU_PROBES or name.startswith(("torch_npu", "torchair"))
         yield pytest.param(name, marks=[pytest.mark.npu] if needs_npu else [])
 
@@ -194,7 +209,7 @@ def test_a_trace_knows_whether_torchair_asked_for_it(npu):
 
 
 @pytest.mark.npu
-@pytest.mark.parametrize("part", compilers.VENDOR_SCHEDULERS)
+@pytest.mark.parametrize("part", expected_here(compilers.VENDOR_SCHEDULERS))
 def test_torch_npu_still_has_each_inductor_backend(part):
     folder, name = vendor_file("torch_npu._inductor").with_suffix(""), part.strip(".")
     sources = (path.read_text() for path in folder.rglob("*.py"))

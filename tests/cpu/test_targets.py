@@ -82,6 +82,8 @@ def test_compilers_and_the_baseline(build_with, compiler, instruction_set, dtype
     exercise(dtype)
 
 
+@pytest.mark.other_compilers
+@pytest.mark.quick
 @pytest.mark.skipif(host_instruction_set() != "avx512", reason="needs a host wider than AVX2")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_avx2_widens_16_bit_inputs(build_with, dtype):

@@ -149,7 +149,7 @@ def test_unpatch_restores_torch_exactly():
     assert not is_patched()
     ext.unpatch()
     assert snapshot() == before
-    assert our_ops_in(create_block_mask, causal, 1, 1, 8, 8) == set()
+    assert our_ops_in(create_block_mask, causal, 1, 1, 8, 8, "cpu") == set()
 
 
 def test_a_block_undoes_only_its_own_call():

@@ -20,7 +20,9 @@ from harness import (
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat.transformers import cache_name
 
+CACHE = cache_name()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = {
     "vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
@@ -173,7 +175,7 @@ def logits_one_by_one(model, documents):
 def test_the_offsets_of_a_packed_batch_keep_its_documents_apart(kind, given):
     model, (documents, batch) = tiny(kind), packed(7, 1, 9)
     if given == "static_cache":
-        batch["cache"] = transformers.StaticCache(model.config, 30)
+        batch[CACHE] = transformers.StaticCache(model.config, 30)
     elif given == "padding_mask":
         batch["attention_mask"] = torch.ones(1, 17, dtype=torch.long)
     elif given == "block_mask":
@@ -214,8 +216,9 @@ def test_offsets_count_through_a_batch_of_several_rows():
     assert_close(logits.view(1, 12, -1), logits_one_by_one(model, documents))
     with pytest.raises(ValueError, match="count the padding too"):
         model(**rows, **offsets(0, 2, 5, 10))
+    rows[CACHE] = transformers.StaticCache(model.config, 30)
     with pytest.raises(ValueError, match="Use a batch of one row"):
-        model(**rows, **offsets(0, 2, 6, 12), cache=transformers.StaticCache(model.config, 30))
+        model(**rows, **offsets(0, 2, 6, 12))
 
 
 def test_offsets_of_one_document_in_each_row_change_nothing():
@@ -248,6 +251,11 @@ def test_a_callers_own_mask(form):
     assert_close(using(model, "npu_ext")(tokens, attention_mask=masks[form]).logits, expected)
 
 
+def t5_lets_us_attend():
+    """In older releases of transformers it has only its own attention."""
+    return transformers.T5PreTrainedModel._supports_sdpa
+
+
 @pytest.mark.parametrize("kind", ["bert", "t5"])
 @pytest.mark.parametrize("padded", [False, True])
 def test_encoders_cross_attention_and_position_bias(kind, padded):
@@ -261,6 +269,10 @@ def test_encoders_cross_attention_and_position_bias(kind, padded):
         model = AutoModel.from_config(
             AutoConfig.for_model(kind, **sizes), attn_implementation=implementation
         )
+        if implementation == "npu_ext" and kind == "t5" and not t5_lets_us_attend():
+            with pytest.raises(ValueError, match="t5 models compute attention themselves"):
+                model(**batch)
+            return
         outputs.append(model.eval()(**batch).last_hidden_state)
     assert_close(*outputs)
 
@@ -268,7 +280,7 @@ def test_encoders_cross_attention_and_position_bias(kind, padded):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_no_dense_mask_is_built_for_models_that_support_flex(kind):
     config, embeddings = tiny(kind).config, torch.zeros(1, 9, 32)
-    mask = transformers.masking_utils.create_causal_mask(config, embeddings, None, None)
+    mask = transformers.masking_utils.create_causal_mask(config, embeddings, None, **{CACHE: None})
     assert mask.kv_indices.numel() == 1
 
 
@@ -279,12 +291,12 @@ def test_one_query_needs_no_mask_unless_there_is_padding(padding):
     with torch.no_grad():
         expected = using(model, "eager")(tokens, is_token).logits[:, -1:]
         earlier = None if is_token is None else is_token[:, :-1]
-        cache = using(model, "npu_ext")(tokens[:, :-1], earlier, use_cache=True).cache
+        cache = using(model, "npu_ext")(tokens[:, :-1], earlier, use_cache=True)[CACHE]
         mask = transformers.masking_utils.create_causal_mask(
-            model.config, torch.zeros(2, 1, 32), is_token, cache
+            model.config, torch.zeros(2, 1, 32), is_token, **{CACHE: cache}
         )
         assert (mask is None) == (not padding)
-        assert_close(model(tokens[:, -1:], is_token, cache=cache).logits, expected)
+        assert_close(model(tokens[:, -1:], is_token, **{CACHE: cache}).logits, expected)
 
 
 def test_a_sink_for_each_query():
@@ -323,7 +335,8 @@ def test_asking_for_the_weights_is_refused():
 
 
 def test_continuous_batching_is_refused():
-    with pytest.raises(ValueError, match="npu_ext is not supported for continuous batching"):
+    refusal = r'npu_ext is not supported for continuous batching|"paged\|npu_ext"` is not supported'
+    with pytest.raises(ValueError, match=refusal):
         tiny("llama").generate_batch([[3, 4]], transformers.GenerationConfig(max_new_tokens=2))
 
 

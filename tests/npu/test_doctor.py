@@ -1,11 +1,14 @@
 """What `npu-ext doctor` says about the device and the patches."""
 
+from importlib import metadata
+
 import pytest
 import torch
 from click.testing import CliRunner
 
 import torch_npu_ext as ext
 from torch_npu_ext.cli import doctor
+from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.sim import start
 
 pytestmark = pytest.mark.simulator
@@ -18,13 +21,15 @@ def report():
 def test_it_names_the_simulator_and_lists_each_patch():
     with ext.patch():
         text = report()
+    state = "not needed" if TORCH >= (2, 13) else "installed"
     for fact in (
+        f"fits: torch_npu {metadata.version('torch_npu')} is built for torch",
         "npu simulated",
         "simulator running",
         "torch_npu._ext: installed",
-        "autocast of torch's flex_attention: not needed",
-        "autocast of torch's flex_attention_backward: not needed",
-        "device check of torch's flex_attention: not needed",
+        f"autocast of torch's flex_attention: {state}",
+        f"autocast of torch's flex_attention_backward: {state}",
+        f"device check of torch's flex_attention: {state}",
         "redirect of torch's flex_attention: installed",
         "routes fused_decode, fused_band, fused_strips (NPU), cpp (CPU), portable (any device)",
     ):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch_npu
 import wrapt
 from harness import (
     GE,
@@ -27,6 +28,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import torch_npu_ext as ext
 from torch_npu_ext import sim
 from torch_npu_ext.attention.marks import mark_of
+from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.integrations import redirect
 
 
@@ -65,16 +67,16 @@ def test_a_transformers_model_with_its_flex_attention_compiles_under_torchair(np
     assert (counted.graph_runs, fused_launches(counted)) == (1, 1)
 
 
+VENDORS_FLEX = Path(torch_npu.__file__).parent / "_inductor" / "kernel" / "flex_attention.py"
+
+
 def vendors_wrapping_module():
     """What rebinds torch's names in torch_npu's Inductor backend. The rest needs Triton."""
-    import torch_npu
-
-    source = Path(torch_npu.__file__).parent / "_inductor" / "kernel" / "flex_attention.py"
     wanted = {"patch_flex_attention", "_should_use_streaming_block_mask"}
     wanted |= {"_EXPLICIT_SCORE_MOD_OPTION", "_FWD_WORKSPACE_OPTION"}
     nodes = [
         node
-        for node in ast.parse(source.read_text()).body
+        for node in ast.parse(VENDORS_FLEX.read_text()).body
         if getattr(node, "name", None) in wanted
         or (isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in wanted)
     ]
@@ -92,6 +94,9 @@ def vendors_wrapping_module():
     return module
 
 
+@pytest.mark.skipif(
+    TORCH < (2, 13) and not VENDORS_FLEX.exists(), reason="this torch_npu has no such wrappers"
+)
 def test_the_wrappers_of_torch_npus_inductor_backend_lead_to_ours(npu, monkeypatch):
     for name in ("flex_attention", "create_block_mask"):
         monkeypatch.setattr(torch_flex, name, getattr(torch_flex, name))

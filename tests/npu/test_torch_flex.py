@@ -11,6 +11,7 @@ from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.integrations import torch_flex_on_npu as patches
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -34,6 +35,7 @@ def in_place():
 @pytest.fixture
 def bare_torch(npu, monkeypatch):
     """As under a torch_npu release that patches nothing."""
+    monkeypatch.setattr(patches._PATCHES[-1], "_ours", None)
     monkeypatch.setattr(torch_flex, "_validate_device", torchs_own_device_check())
     for op in OPS:
         others = {key: kernel for key, kernel in op.py_kernels.items() if key != AUTOCAST}
@@ -67,7 +69,10 @@ def check_under_autocast(npu, dtype, *, compiled=False, dynamic=False):
 
 
 @pytest.mark.compiles
-def test_what_torch_npu_provides_is_kept(npu):
+def test_what_torch_npu_provides_is_kept_and_the_rest_supplied(npu):
+    if TORCH < (2, 13):
+        assert set(patches.states().values()) == {"installed"}
+        return check_under_autocast(npu, torch.bfloat16)
     before = in_place()
     assert all(function.__module__.startswith("torch_npu.") for function in before)
     patches.install()
@@ -133,7 +138,8 @@ def test_each_gap_is_filled_alone_and_a_later_replacement_stays(bare_torch):
 
 def test_other_devices_keep_torchs_checks(bare_torch):
     patches.install()
-    with pytest.raises(NotImplementedError, match="does not support backward on CPU"):
-        flex_attention(*make_qkv())
+    if "backward on CPU" in inspect.getsource(torch_flex):  # Older releases have no such check.
+        with pytest.raises(NotImplementedError, match="does not support backward on CPU"):
+            flex_attention(*make_qkv())
     with pytest.raises(ValueError, match="Found input tensors on meta"):
         flex_attention(*(tensor.to("meta") for tensor in make_qkv()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,7 +103,8 @@ def _state_restored(npu):
 
 def test_the_table_holds_exactly_these_ops():
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastPrivateUse1")
-    vendors = {name for name in registered if not name.startswith("npu_ext::")}
+    # Older releases also list the overloads for named dimensions, which torch has since dropped.
+    vendors = {name for name in registered if not re.search(r"^npu_ext::|\..*names?(_|$)", name)}
     listed = " ".join([LOWER_PRECISION, FLOAT32, DEFAULT_DTYPE, APPENDED_DTYPE, PROMOTE, BANNED])
     assert vendors == {f"aten::{name}" for name in listed.split()}
 

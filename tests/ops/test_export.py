@@ -8,6 +8,7 @@ from harness import assert_close, assert_same_gradients, causal, make_qkv, run_p
 from oracle import reference
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat.torch_import import TORCH
 
 
 class Attention(torch.nn.Module):
@@ -15,7 +16,7 @@ class Attention(torch.nn.Module):
         super().__init__()
         self.table = torch.nn.Parameter(torch.linspace(-1, 1, 160).view(2, 80))
         self.register_buffer("ids", torch.arange(40) // 15)
-        self.mask = ext.create_block_mask(self.mask_mod, None, None, 40, 40, BLOCK_SIZE=8)
+        self.mask = ext.create_block_mask(self.mask_mod, None, None, 40, 40, "cpu", BLOCK_SIZE=8)
 
     def score_mod(self, s, b, h, i, j):
         return torch.where(j == 3, -torch.inf, 1.5 * torch.tanh(s) + self.table[h, i - j + 39])
@@ -73,6 +74,8 @@ def test_saved_programs_run_in_a_new_process(tmp_path):
             program = torch.export.export(
                 module, tuple(example), dynamic_shapes=shapes, strict=strict
             )
+            if isinstance(module, OutsideTheClosedSet) and TORCH < (2, 13):
+                program = program.run_decompositions({})  # Those releases cannot save a vmap.
             name = f"{type(module).__name__}-{strict}.pt2"
             torch.export.save(program, tmp_path / name)
             expected[name] = (qkv, module.expected(*qkv).detach())
@@ -114,3 +117,12 @@ def test_a_program_saved_in_format_1_still_runs():
     program = torch.export.load(Path(__file__).with_name("format_1.pt2"))
     qkv = make_qkv(40, depth=4, grad=False)
     assert_close(program.module()(*qkv), Attention().expected(*qkv))
+
+
+def test_a_program_saved_on_the_oldest_torch_still_runs_and_trains():
+    """The file holds `AnyLength`, exported with dynamic lengths on torch 2.10."""
+    program = torch.export.load(Path(__file__).with_name("format_1_torch_2_10.pt2"))
+    qkv = make_qkv(130, 700, depth=4)
+    out, expected = program.module()(*qkv), AnyLength().expected(*qkv)
+    assert_close(out, expected)
+    assert_same_gradients([out], [expected], qkv)

@@ -121,5 +121,6 @@ def test_flops_are_counted_as_for_torchs_attention(mode):
     with FlopCounterMode(display=False) as backward:
         out.sum().backward()
     assert forward.get_total_flops() == theirs.get_total_flops() > 0
-    shapes = [tensor.shape for tensor in (out, *qkv)]
+    # Grouping saves no products, and the formula of older releases cannot take it.
+    shapes = [(2, 4, *tensor.shape[2:]) for tensor in (out, *qkv)]
     assert backward.get_total_flops() == torch.utils.flop_counter.sdpa_backward_flop_count(*shapes)

@@ -125,13 +125,15 @@ def test_the_command_hides_gpus(monkeypatch):
 
 @pytest.mark.processes
 @pytest.mark.quick
-def test_inductor_works_beside_triton_and_leaves_it_importable():
-    if find_spec("triton") is None:
+@pytest.mark.parametrize("first", ["import triton", "import sys; sys.modules['triton'] = None"])
+def test_inductor_works_with_triton_and_without(first):
+    if first == "import triton" and find_spec("triton") is None:
         skip_outside_ci("needs Triton, which comes with a CUDA build of torch")
-    code = """
-        import torch_npu_ext.sim, triton
-        torch_npu_ext.sim.enable()
-        import torch, triton.language
+    code = f"""
+        {first}
+        from torch_npu_ext import sim
+        sim.enable()
+        import torch
         x = torch.ones(2, device="npu", requires_grad=True)
         torch.compile(lambda x: (x * x).sum(), fullgraph=True)(x).backward()
         print(x.grad.tolist())

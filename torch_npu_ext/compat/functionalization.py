@@ -44,6 +44,11 @@ def traced_node(tensor: Tensor) -> torch.fx.Node | None:
     return slot.proxy.node if slot else None
 
 
+def inductor_can_call(in_place: Any) -> bool:
+    """Older releases take an op that returns its changed input only if it is ATen's."""
+    return bool(torch._library.utils.mutates_and_returns_first_arg(in_place))
+
+
 def lower_as_mutation(op: Any, mutating: Any) -> None:
     """Has Inductor call `mutating` on the op's first argument, with the op's keywords."""
 

@@ -3,8 +3,12 @@
 import ctypes
 import threading
 import weakref
+from typing import NoReturn
 
 import torch
+
+CAN_LEND_POINTER = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
 
 
 class Pin:
@@ -37,6 +41,34 @@ class Pin:
             self._is_swapped = not self._is_swapped
 
 
+class RefusingPin(Pin):
+    """For the releases that cannot lend a pointer. Inside its block, moving the storage raises.
+
+    From its first block on, so does resizing it: torch has no way to allow that again.
+    """
+
+    def _swap_unless_moved(self) -> None:
+        self._is_swapped = not self._is_swapped
+        # A storage has one Python object, and `share_memory_` and multiprocessing go through it.
+        if self._is_swapped:
+            _forbid_resizing(self._storage)
+            vars(self._storage).update(dict.fromkeys(_MOVES, _refuse_to_move))
+        else:
+            for name in _MOVES:
+                delattr(self._storage, name)
+
+
+def _refuse_to_move(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "This tensor cannot move to shared memory while a wait reads it as its window. "
+        "Share it before you create its holder."
+    )
+
+
+def _forbid_resizing(storage: torch.UntypedStorage) -> None:
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+
 # Two pins on one storage would hand each other's pointers back.
 _pins: "weakref.WeakValueDictionary[tuple[int, int], Pin]" = weakref.WeakValueDictionary()
 _finding = threading.Lock()
@@ -48,7 +80,8 @@ def pin_of(storage: torch.UntypedStorage) -> Pin | None:
     With a borrowed pointer it would no longer count as shared, and sending it would move it.
     """
     if storage.is_shared():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+        _forbid_resizing(storage)
         return None
+    pin = Pin(storage) if CAN_LEND_POINTER else RefusingPin(storage)
     with _finding:
-        return _pins.setdefault((id(storage), storage.data_ptr()), Pin(storage))
+        return _pins.setdefault((id(storage), storage.data_ptr()), pin)

@@ -9,6 +9,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 FORWARD_OP, BACKWARD_OP = flex_attention, flex_attention_backward
 NPU_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+HAS_DQ_WRITE_ORDER = hasattr(torch_flex, "_compute_dq_write_order_from_block_mask")
 
 
 def handles_npu_autocast(op: Any) -> bool:
@@ -39,6 +40,11 @@ def set_device_check(check: Any) -> None:
 
 
 def set_dq_write_order(mask: torch_flex.BlockMask, dq_kv_order: bool) -> None:
+    if not HAS_DQ_WRITE_ORDER:
+        raise ValueError(
+            "create_block_mask: compute_dq_write_order needs torch 2.13 or later, whose BlockMask "
+            "can hold that order. Leave it out: only torch's GPU kernels read it."
+        )
     orders = torch_flex._compute_dq_write_order_from_block_mask(mask, dq_kv_order=dq_kv_order)
     mask.dq_write_order, mask.dq_write_order_full = orders
     mask.dq_kv_order_spt = dq_kv_order

@@ -61,7 +61,9 @@ def unassuming(size: Any) -> Any:
     """
     stand_in = torch.library.get_ctx().new_dynamic_size(min=int(known_true(size > 0)))
     if (example := size.node.hint) is not None:
-        size.node.shape_env.set_real_tensor_prop_unbacked_vals(stand_in.node.expr, example)
+        sizes = size.node.shape_env
+        give_example = getattr(sizes, "set_real_tensor_prop_unbacked_vals", None)
+        (give_example or sizes.set_unbacked_var_to_val)(stand_in.node.expr, example)
     return stand_in
 
 

@@ -1,5 +1,6 @@
-"""Keeps transformers from importing a torch_npu that cannot load. This imports no transformers."""
+"""What differs between releases of transformers. Importing this imports no transformers."""
 
+import dataclasses
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +10,14 @@ from torch_npu_ext.compat.torch_import import torch_npu_cannot_load
 
 _IMPORT_UTILS = "transformers.utils.import_utils"
 _was_hidden = False
+
+
+def cache_name() -> str:
+    """The keyword and the output for a model's KV cache. A model ignores keywords that it lacks."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    outputs = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
+    return "cache" if "cache" in outputs else "past_key_values"
 
 
 def hide_unloadable_torch_npu() -> None:

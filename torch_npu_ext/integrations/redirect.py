@@ -7,6 +7,7 @@ guards on code objects, so compiled callers follow each swap.
 
 import inspect
 import threading
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -44,67 +45,24 @@ def create_block_mask_for(device: Any) -> Any:
     return create_block_mask if is_ours else _unpatched_create_block_mask
 
 
-# Only the code of the next three functions is used. It runs with the globals and the defaults of
-# the function that it is put into, so it can reach this module by an import alone.
+def _forwarder(function: Any, chooser: Callable[[Any], Any], deciding: str) -> CodeType:
+    """Code with the parameters of this release's `function`, which passes them all on.
 
-
-def _forward_flex_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    score_mod: Any,
-    block_mask: Any,
-    scale: Any,
-    enable_gqa: Any,
-    return_lse: Any,
-    kernel_options: Any,
-    *,
-    return_aux: Any,
-) -> Any:
-    from torch_npu_ext.integrations import redirect
-
-    return redirect.flex_attention_for(query)(
-        query,
-        key,
-        value,
-        score_mod=score_mod,
-        block_mask=block_mask,
-        scale=scale,
-        enable_gqa=enable_gqa,
-        return_lse=return_lse,
-        kernel_options=kernel_options,
-        return_aux=return_aux,
+    It runs with the globals and the defaults of `function`, so only an import reaches this module.
+    """
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    parameters = list(names)
+    if code.co_kwonlyargcount:
+        parameters.insert(code.co_argcount, "*")
+    source = (
+        f"def forward_{function.__name__}({', '.join(parameters)}):\n"
+        f"    from {__package__} import redirect\n"
+        f"    chosen = redirect.{chooser.__name__}({deciding})\n"
+        f"    return chosen({', '.join(f'{name}={name}' for name in names)})\n"
     )
-
-
-def _forward_create_block_mask(
-    mask_mod: Any,
-    B: Any,
-    H: Any,
-    Q_LEN: Any,
-    KV_LEN: Any,
-    device: Any,
-    BLOCK_SIZE: Any,
-    _compile: Any,
-    separate_full_blocks: Any,
-    compute_dq_write_order: Any,
-    dq_kv_order: Any,
-) -> Any:
-    from torch_npu_ext.integrations import redirect
-
-    return redirect.create_block_mask_for(device)(
-        mask_mod,
-        B=B,
-        H=H,
-        Q_LEN=Q_LEN,
-        KV_LEN=KV_LEN,
-        device=device,
-        BLOCK_SIZE=BLOCK_SIZE,
-        _compile=_compile,
-        separate_full_blocks=separate_full_blocks,
-        compute_dq_write_order=compute_dq_write_order,
-        dq_kv_order=dq_kv_order,
-    )
+    (forwarder,) = filter(inspect.iscode, compile(source, "<patch()>", "exec").co_consts)
+    return forwarder
 
 
 def _never_stream(*args: Any, **kwargs: Any) -> bool:
@@ -118,10 +76,7 @@ _unpatched_flex_attention: Any = None
 _unpatched_create_block_mask: Any = None
 
 _lock = threading.RLock()
-_replacements: dict[Any, CodeType] = {
-    _torch_flex_attention: _forward_flex_attention.__code__,
-    _torch_create_block_mask: _forward_create_block_mask.__code__,
-}
+_replacements: dict[Any, CodeType] = {}
 _originals: dict[Any, CodeType] = {}
 # Blocks in different threads need not end in the reverse of the order in which they began.
 _holds: set["_Hold"] = set()
@@ -152,6 +107,11 @@ def patch() -> _Hold:
         if _unpatched_flex_attention is None:
             _check_is_torchs("flex_attention", _torch_flex_attention)
             _check_is_torchs("create_block_mask", _torch_create_block_mask)
+            for function, chooser, deciding in (
+                (_torch_flex_attention, flex_attention_for, "query"),
+                (_torch_create_block_mask, create_block_mask_for, "device"),
+            ):
+                _replacements[function] = _forwarder(function, chooser, deciding)
             _unpatched_flex_attention = _copy_of(_torch_flex_attention)
             _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
             with_streaming_mask_switch(_include_vendor_masks)

@@ -50,7 +50,8 @@ def register_transformers() -> None:
 
 def mask(config: Any, **arguments: Any) -> BlockMask | Tensor | None:
     """The mask as a function where the model can carry that, and else as transformers' tensor."""
-    from transformers import masking_utils
+    # The Dynamo of older releases cannot import from the lazy top level of transformers.
+    from transformers.masking_utils import eager_mask, sdpa_mask
 
     form = mask_form(type(config).__module__)
     if form == "unsupported":
@@ -61,7 +62,7 @@ def mask(config: Any, **arguments: Any) -> BlockMask | Tensor | None:
     if form == "function":
         return None if _one_query_sees_all(**arguments) else _function_mask(**arguments)
     arguments["allow_is_causal_skip"] = False
-    dense = masking_utils.sdpa_mask if form == "bool" else masking_utils.eager_mask
+    dense = sdpa_mask if form == "bool" else eager_mask
     return dense(config=config, **arguments)
 
 
@@ -77,14 +78,15 @@ def _one_query_sees_all(
     **_: Any,
 ) -> bool:
     """As it mostly does in decoding, where recording a mask in every layer would show."""
-    from transformers import masking_utils, utils
+    from transformers.masking_utils import causal_mask_function
+    from transformers.utils import is_tracing
 
     # A graph must serve other lengths and paddings too, and a device must not wait for the host.
-    if utils.is_tracing(attention_mask) or torch.device(device).type != "cpu":
+    if is_tracing(attention_mask) or torch.device(device).type != "cpu":
         return False
     if is_recording_graph() or inside_transform():
         return False
-    if not allow_is_causal_skip or mask_function is not masking_utils.causal_mask_function:
+    if not allow_is_causal_skip or mask_function is not causal_mask_function:
         return False
     if type(q_offset) is not int or type(kv_offset) is not int or type(q_length) is not int:
         return False

@@ -84,7 +84,13 @@ def _composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(_refuse, op.name())
 
 
+def _refuse_capture(*args: Any, **kwargs: Any) -> NoReturn:
+    """Left to fail inside CANN, a capture would leave the allocator of some releases unusable."""
+    raise NotImplementedError("The simulated Ascend does not simulate aclgraph (aclmdlRICapture).")
+
+
 def install() -> None:
+    torch.get_device_module("npu").NPUGraph.capture_begin = _refuse_capture
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
     _libraries.extend(libraries.values())
 

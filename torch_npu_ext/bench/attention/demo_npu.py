@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_npu_ext.attention.explanation import EAGER, TORCHAIR
 from torch_npu_ext.bench.attention.npu_cost import attention_launches
 from torch_npu_ext.check import device as npu
+from torch_npu_ext.compat.transformers import cache_name
 from torch_npu_ext.sim.counting import Counters, counters
 
 # Under GE the vendor's attention needs 16 bits, and float16 rounds less than bfloat16.
@@ -54,11 +55,12 @@ def _generate(model: Any, prompt: Tensor, max_new_tokens: int, mode: str) -> _Ge
     from transformers import StaticCache
 
     cache = StaticCache(model.config, max_cache_len=prompt.shape[1] + max_new_tokens)
+    options = {cache_name(): cache, "use_cache": True}
     stops = model.generation_config.eos_token_id
     stops = stops if isinstance(stops, list) else [stops]
 
     def step(ids: Tensor, positions: Tensor) -> Tensor:
-        logits: Tensor = model(ids, position_ids=positions, cache=cache, use_cache=True).logits
+        logits: Tensor = model(ids, position_ids=positions, **options).logits
         return logits
 
     decode = npu.in_mode(step, mode)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_npu_ext.bench.attention.problem import OURS, SDPA, Measurement, Setup, checked_error
 from torch_npu_ext.bench.timing import time_interleaved
+from torch_npu_ext.compat.transformers import cache_name
 from torch_npu_ext.integrations.transformers import register_transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,11 +27,12 @@ class _Generation:
         self._model = model
         self._prompt, self._continuation = tokens[:, :-DECODED_TOKENS], tokens[:, -DECODED_TOKENS:]
         self._cache: Any = None
+        self._cache_name = cache_name()
         self._decoded = 0
 
     def prefill(self) -> Tensor:
         result = self._model(self._prompt, use_cache=True, logits_to_keep=1)
-        self._cache, self._decoded = result.cache, 0
+        self._cache, self._decoded = result[self._cache_name], 0
         return result.logits
 
     def decode(self) -> Tensor:
@@ -40,7 +42,7 @@ class _Generation:
             self._decoded = 0
         token = self._continuation[:, self._decoded, None]
         self._decoded += 1
-        return self._model(token, cache=self._cache, use_cache=True).logits
+        return self._model(token, use_cache=True, **{self._cache_name: self._cache}).logits
 
 
 def measure_model(name: str, setup: Setup, peers: Sequence[str], rounds: int) -> list[Measurement]:
