@@ -132,13 +132,21 @@ class OwnExperts:
 class RemoteExperts(torch.nn.Module):
     """Stands in for a layer's MoE block. Only its router stays on the attention rank."""
 
-    def __init__(self, gate, layer, batch_size):
+    def __init__(self, block, layer, batch_size):
         super().__init__()
-        self.gate, self.layer, self.batch_size = gate, layer, batch_size
+        self.gate, self.layer, self.batch_size = block.gate, layer, batch_size
+        # In older releases of transformers, DeepSeek's block picks the experts, and not its gate.
+        self.pick = getattr(block, "route_tokens_to_experts", None)
         self.worker = None
 
     def forward(self, hidden):
-        _, weights, expert_ids = self.gate(hidden)
+        if self.pick is None:
+            _, weights, expert_ids = self.gate(hidden)
+        elif isinstance(self.gate, torch.nn.Linear):
+            logits = functional.linear(hidden.float(), self.gate.weight.float())
+            expert_ids, weights = self.pick(logits)
+        else:
+            expert_ids, weights = self.pick(self.gate(hidden))
         parts = [
             part.split(self.batch_size) for part in (hidden.flatten(0, 1), expert_ids, weights)
         ]
@@ -151,8 +159,8 @@ def load_without_experts(checkpoint, batch_size):
         def __init__(self, config):
             super().__init__(config)  # on the meta device
             for layer, block in enumerate(checkpoint.blocks):
-                gate = self.get_submodule(block).gate
-                self.set_submodule(block, RemoteExperts(gate, layer, batch_size))
+                remote = RemoteExperts(self.get_submodule(block), layer, batch_size)
+                self.set_submodule(block, remote)
 
     model, report = AttentionOnly.from_pretrained(
         checkpoint.folder, dtype=checkpoint.dtype, output_loading_info=True

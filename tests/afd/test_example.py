@@ -60,6 +60,7 @@ def small_checkpoints():
     yield transformers.DeepseekV3Config(
         **common, **latent, n_routed_experts=6, n_group=1, topk_group=1, first_k_dense_replace=1
     )
+    yield transformers.DeepseekV2Config(**common, **latent, n_routed_experts=6)
     yield transformers.Qwen3MoeConfig(**common, num_experts=5, head_dim=16)  # no shared expert
 
 
@@ -91,7 +92,7 @@ def test_named_checkpoints_generate_what_transformers_does(tmp_path):
             with tempfile.TemporaryDirectory() as scratch:
                 main(scratch)
 
-        for model, transport in zip(models, ("shm", "gloo")):
+        for model, transport in zip(models, ("shm", "shm", "gloo")):
             with socket.create_server(("127.0.0.1", 0)) as free:
                 os.environ["MASTER_PORT"] = str(free.getsockname()[1])
             sys.argv[1:] = ["--model", model, "--transport", transport]
@@ -101,6 +102,6 @@ def test_named_checkpoints_generate_what_transformers_does(tmp_path):
             [rank.start() for rank in ranks]
             assert [rank.join(200) or rank.exitcode for rank in ranks] == [0, 0, 0]
     """
-    folders = (tmp_path / "deepseek_v3", tmp_path / "qwen3_moe")
+    folders = (tmp_path / "deepseek_v3", tmp_path / "deepseek_v2", tmp_path / "qwen3_moe")
     printed = run_python(code, *folders, OMP_NUM_THREADS="1", PYTHONPATH=str(EXAMPLE.parent)).stdout
     assert re.findall(r"prompt \d: (.*)", printed) == [str(tokens) for tokens in expected]

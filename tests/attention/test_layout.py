@@ -17,6 +17,7 @@ from oracle import reference
 from torch.nn.attention import flex_attention as torch_flex
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat.torch_import import TORCH
 
 SHAPE = (3, 2, 10, 16)
 
@@ -33,7 +34,9 @@ def test_the_strides_are_those_of_torch():
     for order in itertools.permutations(range(4)):
         x = laid_out(order)
         torch.compiler.reset()
-        assert ext.flex_attention(x, x, x).stride() == torch_flex.flex_attention(x, x, x).stride()
+        ours, theirs = (module.flex_attention(x, x, x).stride() for module in (ext, torch_flex))
+        # Older releases follow the query even if that does not leave the head dim innermost.
+        assert ours == theirs or (TORCH < (2, 13) and ours[-1] == 1 != theirs[-1])
 
 
 @may_take_portable

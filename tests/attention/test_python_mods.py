@@ -103,6 +103,32 @@ def test_forward_and_backward(mode, name):
     check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)
 
 
+class Unchanged(ReverseGradient):
+    @staticmethod
+    def forward(x):
+        return x
+
+
+class Saving(ReverseGradient):
+    @staticmethod
+    def forward(x):
+        return 2 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+
+@pytest.mark.parametrize("apply", [ReverseGradient.apply, Unchanged.apply, Saving.apply])
+@pytest.mark.parametrize("has_frame", [True, False])
+def test_an_autograd_function_is_noticed_however_little_it_does(apply, has_frame, monkeypatch):
+    if not has_frame:  # as from torch 2.14 on
+        monkeypatch.setattr("torch_npu_ext.compat.autograd.APPLY_CODE", None)
+    qkv, bias = make_qkv(), torch.randn(8, requires_grad=True)
+    assert "autograd.Function" in ext.explain(*qkv, lambda s, b, h, i, j: apply(s)).reason
+    assert ext.explain(*qkv, lambda s, b, h, i, j: s + (2 * bias).exp()[j]).route == "cpp"
+
+
 @pytest.mark.compiles
 def test_all_kinds_of_mod_at_once_with_dynamic_shapes():
     def score_mod(s, b, h, i, j):
@@ -316,3 +342,11 @@ def test_torch_func_grad_and_vmap():
 def test_forcing_the_cpp_route_names_the_obstacle():
     with pytest.raises(ValueError, match="'cpp', which cannot serve this call: score_mod uses dot"):
         ext.flex_attention(*make_qkv(heads=4), latent, kernel_options={"route": "cpp"})
+
+
+def test_an_error_that_is_kept_leaves_no_checkpoint_open():
+    """A notebook keeps the last error, and with it the frames of the call."""
+    with pytest.raises(IndexError) as kept:
+        ext.flex_attention(*make_qkv(LENGTH + 1, heads=4), latent)
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    assert kept.tb is not None

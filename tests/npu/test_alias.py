@@ -21,14 +21,15 @@ ORDERS = {
         import torch_npu_ext
         assert "torch_npu" not in sys.modules
         from torch_npu._ext import flex_attention
-        assert "torch._dynamo" not in sys.modules
+        is_older = torch_npu_ext.compat.torch_import.TORCH < (2, 13)  # and may import Dynamo itself
+        assert is_older or "torch._dynamo" not in sys.modules
         import torchair""",
     "torch_npu by autoload, ours, torchair": "import torch_npu_ext, torchair, torch_npu",
     # This one also stands for a release that lacks a patch, which importing ours must supply.
     "torch_npu, torchair, ours": """
         import torch_npu, torchair, torch
         kernels = torch.ops.higher_order.flex_attention.py_kernels
-        del kernels[torch._C.DispatchKey.AutocastPrivateUse1]
+        kernels.pop(torch._C.DispatchKey.AutocastPrivateUse1, None)
         import torch_npu_ext
         assert torch._C.DispatchKey.AutocastPrivateUse1 in kernels""",
 }

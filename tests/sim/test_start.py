@@ -24,7 +24,8 @@ def test_it_starts_only_when_asked_says_so_once_and_builds_into_the_cache(tmp_pa
         assert not sim.is_enabled() and "torch_npu" not in sys.modules
         assert os.listdir(sys.argv[1]) == []
         sim.enable(), sim.enable()
-        assert "torch._dynamo" not in sys.modules
+        from torch_npu_ext.compat.torch_import import TORCH
+        assert "torch._dynamo" not in sys.modules or TORCH < (2, 13)  # whose torch_npu imports it
         import torchair, torch_npu, torch
         double = torch.compile(lambda x: x + x, backend=torchair.get_npu_backend())
         print(double(torch.ones(2).npu()).tolist())

@@ -15,12 +15,15 @@ from torch.autograd.function import _SingleLevelFunction
 # for each of its levels, which the public Function refuses.
 KernelFunction = _SingleLevelFunction
 
-_APPLY_CODE = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+# None where `apply` is written in C++, and so has no frame.
+APPLY_CODE = getattr(torch.autograd.Function.apply, "__code__", None)
+# Each op that autograd records adds one to this count of the thread's, and so does each `apply`.
+autograd_nodes_made = torch.autograd._get_sequence_nr
 
 
 def autograd_function_applied_by(frame: FrameType) -> str | None:
     """The name of the autograd.Function, if this is the frame of its `apply`."""
-    return str(frame.f_locals["cls"].__name__) if frame.f_code is _APPLY_CODE else None
+    return str(frame.f_locals["cls"].__name__) if frame.f_code is APPLY_CODE else None
 
 
 def may_be_differentiated(tensors: Sequence[Tensor]) -> bool:

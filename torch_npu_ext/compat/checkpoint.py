@@ -1,5 +1,6 @@
-"""The policy of selective activation checkpointing, as it is asked about one op."""
+"""Activation checkpointing, and the policy that a selective checkpoint asks about one op."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,19 @@ from torch.utils.checkpoint import (
     _CachedTorchDispatchMode,
     _CachingTorchDispatchMode,
 )
+
+from torch_npu_ext.compat.torch_import import TORCH
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """torch's non-reentrant one. If `function` raises, no hook of its own stays in force."""
+    try:
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
+    except BaseException as error:
+        # These releases leave their hooks on for as long as the traceback holds their frame.
+        if TORCH < (2, 13):
+            traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def stand_in_for(op: Any, original: Any, while_true: Callable[[], bool]) -> None:

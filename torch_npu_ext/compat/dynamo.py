@@ -6,6 +6,7 @@ Calling the op then records those modules like any other mod, so the graphs that
 hold only our custom ops.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,9 @@ import torch
 import wrapt
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode
 
+from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.compat.tracing import never_compiled
 
 Mod = Callable[..., Any]
@@ -49,6 +52,18 @@ class CallWithMods(HigherOrderOperator):
         return self._body(score, mask, *operands)
 
 
+class _LookingUpByInts(TorchFunctionMode):
+    """Gives Dynamo the type of `table[0, j]`, for which torch 2.10 would read `j` on the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, parts = args
+            if all(isinstance(part, (torch.Tensor, int)) for part in parts):
+                indices = [torch.as_tensor(part, device=table.device) for part in parts]
+                return torch.ops.aten.index(table, indices)
+        return func(*args, **(kwargs or {}))
+
+
 def _variable_class(variables: Any) -> type:
     class CallWithModsVariable(variables.FlexAttentionHigherOrderVariable):
         def create_wrapped_node(self, tx: Any, *args: Any) -> Any:
@@ -56,7 +71,8 @@ def _variable_class(variables: Any) -> type:
             # attributes were set before keep writing to the old one. The caller's later writes,
             # such as `self.step = 2` after the attention, would be lost.
             table = tx.output.side_effects
-            traced = super().create_wrapped_node(tx, *args)
+            with _LookingUpByInts() if TORCH < (2, 11) else contextlib.nullcontext():
+                traced = super().create_wrapped_node(tx, *args)
             vars(table).update(vars(tx.output.side_effects))
             tx.output.side_effects = table
             return traced
@@ -84,6 +100,8 @@ class _WithMappableFunctions(torch.fx.Interpreter):
         if target is not autograd_function_apply:
             return super().call_function(target, args, kwargs)
         forward_graph, backward_graph, *operands = args
+        # The graphs of torch 2.10 begin with a context that they do not use.
+        unused = (None,) if "args_tensor_mask" in kwargs else ()
         is_tensor = [isinstance(operand, torch.Tensor) for operand in operands]
         # Only tensors can be saved for backward. The rest are sizes.
         sizes = [None if t else operand for operand, t in zip(operands, is_tensor, strict=True)]
@@ -93,7 +111,7 @@ class _WithMappableFunctions(torch.fx.Interpreter):
 
             @staticmethod
             def forward(*inputs: Any) -> Any:
-                return forward_graph(*inputs)[0]
+                return forward_graph(*unused, *inputs)[0]
 
             @staticmethod
             def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -103,7 +121,12 @@ class _WithMappableFunctions(torch.fx.Interpreter):
             def backward(ctx: Any, *grads: Any) -> Any:
                 tensors = iter(ctx.saved_tensors)
                 inputs = [next(tensors) if size is None else size for size in sizes]
-                return backward_graph(*grads, *forward_graph(*inputs)[1])
+                found = backward_graph(*unused, *grads, *forward_graph(*unused, *inputs)[1])
+                if not unused:
+                    return found
+                # They also give no entries for the values that the function captures.
+                found = found if isinstance(found, (tuple, list)) else (found,)
+                return *found, *[None] * (len(operands) - len(found))
 
         return InsideTheMod.apply(*operands)
 

@@ -67,7 +67,7 @@ def keep_inductor_from_triton() -> None:
         return
 
     # Releases without that function may import Triton before they ask whether it is there.
-    def unless_for_triton(register: Callable[[], None], *_: Any) -> None:
+    def unless_for_triton(register: Any, _instance: Any, _args: Any, _kwargs: Any) -> Any:
         if os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default":
             register()
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_npu_ext.compat import autograd
 from torch_npu_ext.mods import callers
 from torch_npu_ext.mods.graph import MAX_OPERATIONS, MAX_TENSOR_RANK, Captures
 from torch_npu_ext.mods.operations import DTYPE_NAMES, ELEMENT_TYPES, INDICES
@@ -312,10 +313,31 @@ class _RefusingRandomness(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _NoticingFunctions(_RefusingRandomness):
+    """Finds an autograd.Function that `callers` cannot see, by the node that no op accounts for."""
+
+    def __enter__(self) -> None:
+        self._accounted_for = autograd.autograd_nodes_made()
+        super().__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._accounted_for -= autograd.autograd_nodes_made()
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self._accounted_for += autograd.autograd_nodes_made()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        # Its forward has run on stand-ins, so any error may be due to that alone.
+        if autograd.autograd_nodes_made() > self._accounted_for:
+            raise OutsideClosedSet("an autograd.Function")
+
+
 def run_mod(mod: Callable[..., Any], inputs: Sequence[Traced]) -> Any:
     role = inputs[0].recording.role
     try:
-        with _RefusingRandomness():
+        with _RefusingRandomness() if autograd.APPLY_CODE else _NoticingFunctions():
             return mod(*inputs)
     except TypeError as error:
         if callable(mod) and accepts(mod, *inputs):

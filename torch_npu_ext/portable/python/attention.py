@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 
 from torch_npu_ext.compat.autograd import inside_transform, saved_tensor_hooks_while_tracing
+from torch_npu_ext.compat.checkpoint import checkpoint
 from torch_npu_ext.compat.tracing import has_values, is_recording_graph
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import FULL, PARTIAL, BlockLists, check_list_values
@@ -193,4 +193,4 @@ def _checkpointed(run: Callable[..., Any], *inputs: Tensor) -> Any:
     if not torch.is_grad_enabled() or inside_transform():
         return run(*inputs)
     run = saved_tensor_hooks_while_tracing()(run)
-    return checkpoint.checkpoint(run, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(run, *inputs, preserve_rng_state=False)
