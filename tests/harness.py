@@ -19,11 +19,14 @@ from oracle import reference
 from torch.nn.attention.flex_attention import BlockMask
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat import releases
 from torch_npu_ext.cpu import launch
 from torch_npu_ext.cpu.prepared import PreparedForward
 from torch_npu_ext.ops.attention import routes
 
 ROOT = Path(__file__).parent.parent
+# The oldest one that we accept lacks a few ops and converters that its post releases have.
+IS_FIRST_TORCH_NPU = releases.installed("torch_npu") in ("2.10.0", "2.10.0.post2")
 # Absolute, for values of order 1, and relative.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -106,7 +109,11 @@ def moved(value, device):
     The oracle can then keep the original mod, and gradients flow back to the original tensors.
     """
     if isinstance(value, torch.Tensor):
-        return value if value.is_meta or value.is_sparse else value.to(device)
+        if value.is_meta or value.is_sparse:
+            return value
+        if IS_FIRST_TORCH_NPU and value.is_cpu and device != "cpu":
+            value = value.clone()  # It refuses some tensors with gaps. A move closes those anyway.
+        return value.to(device)
     if isinstance(value, BlockMask) and not value.kv_indices.is_meta:
         mask = value.to(device)
         mask.mask_mod = moved(value.mask_mod, device)

@@ -74,6 +74,7 @@ def test_importing_survives_a_torch_npu_that_fails_to_autoload(is_for_this_torch
         (Stack("2.12.0", "2.12.0.post9", "9.2.0", None), ["untested: we do not know which CANN"]),
         (Stack("2.12.1", "2.12.0", "9.1.0", None), ["untested: .* is built for torch 2.12.0"]),
         (Stack("2.12.0", "2.10.0", "9.0.0", None), [r"DOES NOT FIT: .*'torch_npu==2.12.\*'"]),
+        (Stack("2.10.0+cu128", "2.10.0.post4", "9.1.0", None), ["untested: .* a CUDA build"]),
         (Stack("2.15.0", None, None, "6.1.0"), ["untested: torch 2.15", "untested: transformers"]),
         (Stack("2.11.0", None, None, "5.4.0"), ["DOES NOT FIT: transformers 5.4.0 is older"]),
     ],

@@ -104,7 +104,9 @@ def _state_restored(npu):
 def test_the_table_holds_exactly_these_ops():
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastPrivateUse1")
     # Older releases also list the overloads for named dimensions, which torch has since dropped.
-    vendors = {name for name in registered if not re.search(r"^npu_ext::|\..*names?(_|$)", name)}
+    vendors = {
+        name for name in registered if not re.search(r"^npu_ext::|\.(.*imname|names_)", name)
+    }
     listed = " ".join([LOWER_PRECISION, FLOAT32, DEFAULT_DTYPE, APPENDED_DTYPE, PROMOTE, BANNED])
     assert vendors == {f"aten::{name}" for name in listed.split()}
 

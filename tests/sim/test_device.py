@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_npu
+from harness import IS_FIRST_TORCH_NPU
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -197,7 +198,7 @@ def capture_a_graph():
         (lambda: torch.ones(1, device="npu:1"), "one device, npu:0"),
         (lambda: torch_npu.npu_swiglu(torch.ones(2, 2).npu()), "npu::npu_swiglu"),
         (lambda: torch.nn.GRU(4, 4).npu()(torch.ones(2, 1, 4).npu()), "_thnn_fused_gru_cell"),
-        (lambda: torch.ones(2).npu().to_sparse(), "aten::_to_sparse"),
+        *[(lambda: torch.ones(2).npu().to_sparse(), "aten::_to_sparse")] * (not IS_FIRST_TORCH_NPU),
     ],
 )
 def test_what_is_not_simulated_raises_and_is_named(npu, action, name):

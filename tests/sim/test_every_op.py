@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from harness import IS_FIRST_TORCH_NPU
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu_ext.sim import dispatch, plumbing, vendor
@@ -74,7 +75,8 @@ def test_no_kernel_of_the_vendors_is_left_but_the_listed_ones():
         for op in device_ops()
         if re.search(r"^PrivateUse1: registered at \S*torch_npu/csrc", dump(op), re.MULTILINE)
     }
-    assert left == dispatch.KEPT
+    # torch_npu 2.10.0 leaves that choice to torch.
+    assert left | ({"aten::_fused_sdp_choice"} if IS_FIRST_TORCH_NPU else set()) == dispatch.KEPT
 
 
 def dump(op):
@@ -90,7 +92,7 @@ def test_each_op_without_a_simulation_raises_and_names_itself(npu):
         and op.name() not in simulated
         and op._schema.name not in dispatch.KEPT
     ]
-    assert len(refused) > 400
+    assert len(refused) > (380 if IS_FIRST_TORCH_NPU else 400)
     device_key = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
     for op in refused:
         with pytest.raises(NotImplementedError, match=f"operator {re.escape(op.name())}\\.$"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchair
+from harness import IS_FIRST_TORCH_NPU
 from torchair._ge_concrete_graph import ge_apis as ge
 from torchair._ge_concrete_graph.compat_ir import ge_op
 from torchair.ge import DataType, attr
@@ -329,8 +330,11 @@ def test_every_row_has_a_case():
 @pytest.mark.quick
 @pytest.mark.compiles
 def test_rows_compute_what_torchairs_converters_mean(npu):
+    lacking = {"Bitcast", "TruncateDiv"} if IS_FIRST_TORCH_NPU else set()
+    cases = {names: case for names, case in CONVERTED.items() if names not in lacking}
+
     def all_cases(t):
-        return {names: case(t) for names, case in CONVERTED.items()}
+        return {names: case(t) for names, case in cases.items()}
 
     operands = make_operands()
     compiled = torch.compile(all_cases, backend=torchair.get_npu_backend(), fullgraph=True)
@@ -339,7 +343,7 @@ def test_rows_compute_what_torchairs_converters_mean(npu):
         actual = compiled(SimpleNamespace(**on_device))
     expected = all_cases(SimpleNamespace(**operands))
     torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
-    assert op_types(CONVERTED) - launched(counted) == set()
+    assert op_types(cases) - launched(counted) == set()
     torch.testing.assert_close(on_device, operands, equal_nan=True, check_device=False)
 
 

@@ -13,6 +13,8 @@ from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
 from torch_npu_ext.compat.torch_npu import cann_release
 from torch_npu_ext.sim import start
 
+_CUDA_BUILD = "untested: this torch is a CUDA build, and torch_npu is made for the CPU build"
+
 
 class Stack(NamedTuple):
     """The releases. None stands for one that is not installed, and "" for an unknown CANN."""
@@ -67,6 +69,7 @@ class Stack(NamedTuple):
         return [
             f"{verdict}: torch_npu {self.torch_npu} is built for torch {built_for}",
             None if self.is_simulated else self._of_cann(self.torch_npu),
+            _CUDA_BUILD if "+cu" in self.torch and self.cann and not self.is_simulated else None,
         ]
 
     def _of_cann(self, torch_npu: str) -> str:

@@ -10,6 +10,7 @@ import wrapt
 
 _CONVERTERS = "torchair._ge_concrete_graph.fx2ge_converter"
 _INDEX_COPY_CONVERTER = "torchair._ge_concrete_graph.ge_converter.aten.index_copy"
+_MATMUL_CONVERTER = "torchair._ge_concrete_graph.ge_converter.aten.matmul"
 _COMPILER = "torchair.npu_fx_compiler"
 
 
@@ -31,13 +32,32 @@ def back_up_index_copy_converter(back_up: Callable[..., Any]) -> None:
         def converter(*args: Any, **kwargs: Any) -> Any:
             try:
                 return vendors(*args, **kwargs)
-            except NotImplementedError:  # In torch_npu 2.13 it does so for every call.
+            except NotImplementedError:  # In the tested releases it does so for every call.
                 return back_up(*args)
 
         converter.require_meta = vendors.require_meta  # type: ignore[attr-defined]
         op._ge_converter = converter
 
     wrapt.register_post_import_hook(wrap, _INDEX_COPY_CONVERTER)
+
+
+def batch_matmul_converter() -> None:
+    """In torch_npu 2.10.0, torchair gives batches to GE's MatMul, which takes only matrices."""
+
+    def wrap(module: Any) -> None:
+        op: Any = torch.ops.aten.matmul.default
+        if "BatchMatMul" in inspect.getsource(module):
+            return
+        vendors = op._ge_converter
+
+        @functools.wraps(vendors)
+        def converter(left: Any, right: Any, **kwargs: Any) -> Any:
+            is_batch = max(left.rank, right.rank) > 2
+            return ge().BatchMatMul(left, right) if is_batch else vendors(left, right, **kwargs)
+
+        op._ge_converter = converter
+
+    wrapt.register_post_import_hook(wrap, _MATMUL_CONVERTER)
 
 
 def is_torchair_tracing() -> bool:

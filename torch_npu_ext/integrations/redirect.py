@@ -19,7 +19,7 @@ from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.compat.checkpoint import stand_in_for
 from torch_npu_ext.compat.torch_flex import FORWARD_OP
 from torch_npu_ext.compat.torch_npu import with_streaming_mask_switch
-from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
+from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.ops.attention import flex_attention as ops
 
 _OUR_DEVICES = ("cpu", "npu")
@@ -115,7 +115,7 @@ def patch() -> _Hold:
             _unpatched_flex_attention = _copy_of(_torch_flex_attention)
             _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
             with_streaming_mask_switch(_include_vendor_masks)
-            supply_index_copy_converter()
+            supply_model_converters()
             stand_in_for(ops.flex_attention, FORWARD_OP, while_true=lambda: bool(_holds))
         hold = _Hold()
         hold.__enter__()

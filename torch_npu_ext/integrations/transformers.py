@@ -13,8 +13,8 @@ from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform
 from torch_npu_ext.compat.tracing import is_recording_graph
+from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.integrations.packed_documents import same_document_mask
-from torch_npu_ext.integrations.static_cache import supply_index_copy_converter
 from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
 from torch_npu_ext.meta.attention.hints import ALL_PARTIAL
@@ -42,7 +42,7 @@ def register_transformers() -> None:
     if (doubt := releases.transformers_untested(transformers.__version__)) is not None:
         warn_once(f"torch_npu_ext: {doubt}, and will be tried.")
     torch.compiler.assume_constant_result(mask_form)
-    supply_index_copy_converter()
+    supply_model_converters()
     transformers.AttentionInterface.register(NAME, attention)
     # Without this a model builds no mask at all, and silently loses causality and padding.
     transformers.AttentionMaskInterface.register(NAME, mask)

@@ -12,9 +12,8 @@ from pathlib import Path
 import torch
 
 from torch_npu_ext.compat import releases
-from torch_npu_ext.compat.torch_npu import rival_accelerator
 from torch_npu_ext.compat.transformers import was_told_of_no_torch_npu
-from torch_npu_ext.sim import chips, state
+from torch_npu_ext.sim import chips, cuda_build, state
 
 NOTICE = (
     "torch_npu_ext: `npu` is a simulated Ascend. It computes on the CPU, so its timings mean "
@@ -22,9 +21,6 @@ NOTICE = (
 )
 # Set for the processes under `npu-ext sim`, which has given the notice for them all.
 _UNDER_COMMAND = "TORCH_NPU_EXT_SIM_COMMAND"
-
-# torch_npu refuses to be imported beside a usable GPU. An empty list here hides them all.
-_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 _lock = threading.RLock()
 
@@ -74,20 +70,6 @@ def obstacle() -> str | None:
     return None
 
 
-def _hide_gpus() -> None:
-    """This is not part of `obstacle`, because torch counts its GPUs once, when first asked."""
-    visible = os.environ.get(_VISIBLE_GPUS)
-    os.environ[_VISIBLE_GPUS] = ""
-    if (rival := rival_accelerator()) is not None:
-        del os.environ[_VISIBLE_GPUS]
-        os.environ.update({} if visible is None else {_VISIBLE_GPUS: visible})
-        raise CannotStart(
-            f"torch has found a {rival} device, and torch_npu refuses a second accelerator. "
-            "Use `npu-ext sim`, call sim.enable() before anything asks for a GPU, or install "
-            "torch's CPU build."
-        )
-
-
 def enable() -> None:
     """Imports torch_npu over the simulated runtime, for the rest of the process."""
     with _lock:
@@ -95,7 +77,12 @@ def enable() -> None:
             return
         if (reason := obstacle()) is not None:
             raise CannotStart(reason)
-        _hide_gpus()
+        if (rival := cuda_build.hide_gpus()) is not None:
+            raise CannotStart(
+                f"torch has found a {rival} device, and torch_npu refuses a second accelerator. "
+                "Use `npu-ext sim`, call sim.enable() before anything asks for a GPU, or install "
+                "torch's CPU build."
+            )
         from torch_npu_ext.sim import cann, counting, dispatch, inductor
         from torch_npu_ext.sim.ge import engine
 
@@ -106,7 +93,10 @@ def enable() -> None:
         # Otherwise a child process, such as a compile worker, would die in `import torch`.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         # On import, torch_npu prints that ASCEND_HOME_PATH is not set.
-        with contextlib.redirect_stdout(io.StringIO()):
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            cuda_build.allocator_keys_set_aside(cann.runtime()),
+        ):
             importlib.import_module("torch_npu")
         dispatch.install()
         counting.watch_stream_handles()
@@ -121,4 +111,9 @@ def command_environment() -> dict[str, str]:
     """The environment in which a Python process starts the simulator by itself."""
     paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
     python_path = os.pathsep.join(filter(None, paths))
-    return {**os.environ, _VISIBLE_GPUS: "", "PYTHONPATH": python_path, _UNDER_COMMAND: "1"}
+    return {
+        **os.environ,
+        cuda_build.VISIBLE_GPUS: "",
+        "PYTHONPATH": python_path,
+        _UNDER_COMMAND: "1",
+    }

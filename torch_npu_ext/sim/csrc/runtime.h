@@ -12,6 +12,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <unordered_set>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -38,6 +39,9 @@ struct Device {
 Device& device = *new Device;
 thread_local bool device_is_set = false;
 thread_local char recent_error[160];
+
+using Keys = std::unordered_set<std::string>;
+Keys keys_set_aside;
 
 struct Stream { int32_t id = device.streams++; };
 struct Event { std::chrono::steady_clock::time_point recorded; };
@@ -237,3 +241,5 @@ EXPORT Status aclrtSetDeviceSatMode(int mode) {
   if (mode != kOverflowToInfinity) refuse("aclrtSetDeviceSatMode, for saturating arithmetic");
   return kSuccess;
 }
+EXPORT void sim_set_keys_aside(Keys* keys) { keys->swap(keys_set_aside); }
+EXPORT void sim_put_keys_back(Keys* keys) { keys->merge(keys_set_aside); }

@@ -1,15 +1,16 @@
-"""Lets torchair compile a transformers static cache, which is written with `index_copy`."""
+"""The converters that torchair needs for a transformers model, where it has none that works."""
 
 import functools
 from typing import Any
 
-from torch_npu_ext.compat.torchair import back_up_index_copy_converter, ge
+from torch_npu_ext.compat.torchair import back_up_index_copy_converter, batch_matmul_converter, ge
 from torch_npu_ext.npu.targets.ge import array_of
 
 
 @functools.cache
-def supply_index_copy_converter() -> None:
-    back_up_index_copy_converter(_index_copy)
+def supply_model_converters() -> None:
+    back_up_index_copy_converter(_index_copy)  # A static cache is written with it.
+    batch_matmul_converter()
 
 
 def _index_copy(target: Any, dim: int, index: Any, source: Any) -> Any:
