@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 # Test processes share the cores, and threads that spin while they wait would starve the others.
@@ -12,7 +13,7 @@ import pytest
 
 # Ours comes first: with torch_npu installed but no CANN, a plain `import torch` fails.
 from torch_npu_ext import _warnings, sim
-from torch_npu_ext.compat.torch_import import torch_npu_lacks_cann
+from torch_npu_ext.compat.torch_import import TORCH, torch_npu_lacks_cann
 
 # isort: split
 import torch
@@ -42,10 +43,18 @@ def pytest_configure(config):
         sim.enable()
     elif HAS_TORCH_NPU and not SIMULATED:
         import torch_npu  # noqa: F401
-    # A CUDA build of torch 2.10 with no GPU keeps an object of the first thread that traces, and
-    # crashes once that thread has ended. Many tests compile in such threads.
+    if TORCH < (2, 13) and not only_distributes:
+        do_on_this_thread_what_torch_does_once()
+
+
+def do_on_this_thread_what_torch_does_once():
+    """Many tests compile in a thread. Older releases crash after it ends, if it was the first.
+
+    They go on using a device guard and two dicts that were freed with that thread.
+    """
     with FakeTensorMode():
         pass
+    import_module("torch._inductor.cudagraph_trees")
 
 
 def pytest_report_header():
