@@ -145,14 +145,13 @@ NPU_PROBES = {
     "_ge_converter": has_converter,
     "_window_register_and_exchange": HCCL,
     "_get_window_mem": HCCL,
-    "_lazy_inductor_setup": owner("torch_npu.utils._dynamo"),
     "_ExperimentalConfig": owner("torch_npu.profiler"),
     "_should_use_streaming_block_mask": in_vendor_flex,
     "torch_npu._inductor.kernel.flex_attention": lambda name: vendor_file(name).exists(),
 }
 # compat/ looks for these and does without. From 2.13 on, a missing one would be a rename.
 NEWER_NAMES = {
-    *("_swap_data_ptr_", "_lazy_inductor_setup", "_should_use_streaming_block_mask"),
+    *("_swap_data_ptr_", "_should_use_streaming_block_mask"),
     *(".triton_experimental.", ".NpuDvmScheduling", ".NPUCombinedScheduling"),
     "_compute_dq_write_order_from_block_mask",
     "torch.nn.attention.flex_attention._compute_dq_write_order_from_block_mask",

@@ -10,6 +10,8 @@ import torch
 import wrapt
 from torch import Tensor
 
+from torch_npu_ext.compat.torch_import import TORCH
+
 VENDOR_AFD = "torch_npu._afd"
 _INDUCTOR_FLEX = "torch_npu._inductor.kernel.flex_attention"
 
@@ -62,16 +64,17 @@ def keep_inductor_from_triton() -> None:
     torch_npu takes any Triton for triton-ascend, and dies when it asks that one for its device.
     """
     importlib.import_module("torch.utils._triton").has_triton_package = lambda: False  # type: ignore[attr-defined]
-    setup = importlib.import_module("torch_npu.utils._dynamo")
-    if hasattr(setup, "_lazy_inductor_setup"):
+    if TORCH >= (2, 13):
         return
 
-    # Releases without that function may import Triton before they ask whether it is there.
+    # Older releases may need Triton before they ask whether it is there.
     def unless_for_triton(register: Any, _instance: Any, _args: Any, _kwargs: Any) -> Any:
         if os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default") != "default":
             register()
 
-    wrapt.wrap_function_wrapper(setup, "register_inductor_npu", unless_for_triton)
+    wrapt.wrap_function_wrapper(
+        "torch_npu.utils._dynamo", "register_inductor_npu", unless_for_triton
+    )
 
 
 def profiler_config(level: int) -> Any:

@@ -1,9 +1,11 @@
 """What differs between releases of transformers. Importing this imports no transformers."""
 
 import dataclasses
+import weakref
 from types import ModuleType
 from typing import Any
 
+import torch
 import wrapt
 
 from torch_npu_ext.compat.torch_import import torch_npu_cannot_load
@@ -18,6 +20,12 @@ def cache_name() -> str:
 
     outputs = {field.name for field in dataclasses.fields(CausalLMOutputWithPast)}
     return "cache" if "cache" in outputs else "past_key_values"
+
+
+def let_generate_take(block_mask: Any) -> None:
+    """With a static cache, some releases call `contiguous()` on a mask, whatever its type."""
+    if not torch.compiler.is_compiling():
+        block_mask.contiguous = weakref.ref(block_mask)
 
 
 def hide_unloadable_torch_npu() -> None:

@@ -13,6 +13,7 @@ from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform
 from torch_npu_ext.compat.tracing import is_recording_graph
+from torch_npu_ext.compat.transformers import let_generate_take
 from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.integrations.packed_documents import same_document_mask
 from torch_npu_ext.integrations.transformers_models import mask_form
@@ -135,6 +136,7 @@ def _function_mask(
     )
     if counts.device.type == "npu":
         set_mark(block_mask, ALL_PARTIAL)
+    let_generate_take(block_mask)
     return block_mask
 
 
