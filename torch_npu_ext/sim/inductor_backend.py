@@ -6,12 +6,14 @@ from typing import Any
 
 import sympy
 import torch
+from torch._inductor.codegen import common
 from torch._inductor.codegen.common import get_scheduling_for_device, register_backend_for_device
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import BaseScheduling, Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
+from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.sim.inductor_flex import InlineDenseReference
 
 # Inductor's lowerings of these only handle sizes and constants.
@@ -69,6 +71,22 @@ def _view(access: Any, ranges: dict[sympy.Symbol, sympy.Expr]) -> str:
     return f"reinterpret_tensor({name}, {sizes}, {steps}, {wrapper.codegen_sizevar(offset)})"
 
 
+class _DeviceLines(common.DeviceOpOverrides):
+    """The lines about the device in Inductor's wrapper, where torch_npu's backend is not loaded."""
+
+    def import_get_raw_stream_as(self, name: str) -> str:
+        return f"from torch_npu._C import _npu_getCurrentRawStream as {name}"
+
+    def set_device(self, device_idx: int) -> str:
+        return f"torch.npu.set_device({device_idx})"
+
+    def synchronize(self) -> str:
+        return "torch.npu.synchronize()"
+
+    def device_guard(self, device_idx: int) -> str:
+        return f"torch.npu.device({device_idx})"
+
+
 def _is_ours() -> bool:
     """torch_npu registers a backend of its own where it finds that backend's compiler."""
     return get_scheduling_for_device("npu") is _CopyScheduling
@@ -78,6 +96,9 @@ def register(graph_module: Any) -> None:
     register_backend_for_device(
         "npu", _CopyScheduling, PythonWrapperCodegen, device_custom_pass=InlineDenseReference()
     )
+    if TORCH < (2, 13) and "npu" not in common.device_op_overrides_dict:
+        common.get_device_op_overrides("cpu")  # torch fills this table only while it is empty.
+        common.register_device_op_overrides("npu", _DeviceLines())
     warnings.filterwarnings("ignore", "triton-ascend is not installed", module="torch_npu")
     usual_choice, usual_backend = graph_module.should_fallback_by_default, Scheduler.create_backend
 
