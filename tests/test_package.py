@@ -42,12 +42,15 @@ def test_no_module_imports_itself_through_others():
 @pytest.mark.processes
 def test_importing_writes_nothing_and_eager_training_never_loads_dynamo(tmp_path):
     code = """
-        import os, sys, torch, torch_npu_ext as ext
+        import os, sys, torch.nn.attention.flex_attention
+        by_torch = set(sys.modules)  # From 2.14 on, the home of BlockMask imports sympy.
+        import torch_npu_ext as ext
         assert os.listdir(sys.argv[1]) == []
         x = torch.randn(1, 2, 8, 16, requires_grad=True)
         mask = ext.create_block_mask(lambda b, h, i, j: i >= j, None, None, 8, 8)
         ext.flex_attention(x, x, x, lambda s, b, h, i, j: s.tanh(), mask).sum().backward()
-        print(sorted({"torch._dynamo", "transformers", "sympy"} & set(sys.modules)))
+        heavy = {"torch._dynamo", "transformers"} | {"sympy"} - by_torch
+        print(sorted(heavy & set(sys.modules)))
     """
     assert run_python(code, tmp_path, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "[]\n"
 

@@ -22,6 +22,7 @@ from harness import (
 from oracle import reference
 
 import torch_npu_ext as ext
+from torch_npu_ext.compat.torch_import import TORCH
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*outside the closed set")
 
@@ -231,7 +232,11 @@ def test_slices_and_new_axes_in_a_lookup():
     assert_same_gradients([out], [expected], [*qkv, q_latent, k_latent])
 
 
-@pytest.mark.parametrize(("name", "named"), [("dot", "dot"), ("custom_op", "Function Tanh")])
+# From 2.14 on, `apply` has no Python frame to take the name from.
+FUNCTION = "the autograd.Function Tanh" if TORCH < (2, 14) else "an autograd.Function"
+
+
+@pytest.mark.parametrize(("name", "named"), [("dot", "dot"), ("custom_op", FUNCTION)])
 def test_one_warning_names_the_operation(name, named):
     qkv = make_qkv(heads=4)
     with warnings.catch_warnings(record=True) as caught:
