@@ -24,6 +24,7 @@ from afd_harness import (
 from harness import ROOT, run_python
 
 from torch_npu_ext import afd
+from torch_npu_ext.compat.torch_import import TORCH
 
 COMMON_INFO = (
     "session_num=4, micro_batch_num=3, micro_batch_size=2, selected_expert_num=3, expert_num=288, "
@@ -210,5 +211,7 @@ def test_the_manual_lists_the_public_names_and_its_example_runs_without_dynamo()
     manual, workers = ((ROOT / "docs" / name).read_text() for name in ("afd_ops.md", "afd.md"))
     assert [name for name in afd.__all__ if not re.search(rf"`{name}\b", manual + workers)] == []
     code = manual.split("```python\n")[1].split("```")[0]
-    code += "import sys; print(sorted({'torch._dynamo', 'sympy'} & set(sys.modules)))"
+    # From 2.14 on, the home of BlockMask imports sympy.
+    heavy = {"torch._dynamo", "sympy"} if TORCH < (2, 14) else {"torch._dynamo"}
+    code += f"import sys; print(sorted({heavy} & set(sys.modules)))"
     assert run_python(code).stdout == "0 False\nTrue\n[]\n"

@@ -4,14 +4,16 @@ import ctypes
 import sys
 import textwrap
 import types
+from pathlib import Path
 
 import pytest
+import torch
 from harness import run_python
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
 from torch_npu_ext.integrations import alias
-from torch_npu_ext.sim import cann
+from torch_npu_ext.sim import cann, cuda_build
 
 # torchair lies inside torch_npu, so it can never load first: naming it earlier relies on torch's
 # autoload of torch_npu. The three packages thus load in one of three orders.
@@ -37,6 +39,15 @@ LOAD_CANN = """
 import ctypes, os, sys
 for path in sys.argv[1:]:
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+"""
+# torch_npu 2.14 aborts beside a CUDA build. The simulator gets round that, and here it is not used.
+BESIDE_CUDA = f"""
+folder = {str(Path(torch.__file__).parent / "lib")!r}
+c10 = ctypes.CDLL(f"{{folder}}/libc10.so")
+if find_keys := getattr(c10, "_Z{cuda_build._KEYS}", None):
+    ctypes.CDLL(f"{{folder}}/libc10_cuda.so")
+    find_keys.restype = ctypes.c_void_p
+    ctypes.CDLL(sys.argv[1]).sim_set_keys_aside(ctypes.c_void_p(find_keys()))
 """
 CHECK = """
 assert torch_npu_ext.flex_attention is sys.modules["torch_npu"]._ext.flex_attention
@@ -68,7 +79,8 @@ def cann_stand_ins():
 @pytest.mark.parametrize("order", ORDERS)
 def test_any_order_of_imports_gives_the_alias(order):
     quick_exit = "sys.stdout.flush(); os._exit(0)"  # tearing torch down takes a second
-    code = "\n".join([LOAD_CANN, textwrap.dedent(ORDERS[order]), CHECK, quick_exit])
+    prelude = LOAD_CANN + BESIDE_CUDA * bool(torch.version.cuda and sim.is_enabled())
+    code = "\n".join([prelude, textwrap.dedent(ORDERS[order]), CHECK, quick_exit])
     done = run_python(code, *cann_stand_ins(), TORCH_DEVICE_BACKEND_AUTOLOAD="1")
     assert ("with converters" in done.stdout) == ("torchair" in ORDERS[order])
 
