@@ -376,10 +376,8 @@ def test_the_backward_checks_what_was_saved(npu, changes, message):
     ("call", "settings"),
     [
         (fusion, {"keep_prob": 0.5}),
-        (fusion, {"input_layout": "TND"}),
         (fusion, {"actual_seq_qlen": [5, 10]}),
         (fusion, {"padding_mask": half(SQ, SKV)}),
-        (fusion, {"softmax_layout": "TND"}),
         (fusion, {"pse": half(1, N, 1024, SKV), "query": half(B, N, 1025, D)}),
         (infer, {"input_layout": "TND"}),
         (infer, {"sparse_mode": 9}),

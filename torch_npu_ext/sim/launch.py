@@ -84,6 +84,10 @@ class _Call:
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"npu:0 and {value.device}! (`{parameter.name}` of {self.name})"
             )
+        if may_be_on_host and parameter.name.startswith("actual_seq_"):
+            raise RuntimeError(
+                f"{self.name}: {parameter.name} is on the device. Pass a CPU tensor."
+            )
         storage = value.untyped_storage()
         address = storage.data_ptr()
         if address not in self.storages:

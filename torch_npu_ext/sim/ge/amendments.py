@@ -1,7 +1,8 @@
 """Where the definitions that torchair quotes are older than the graphs that torchair emits.
 
 Each entry is something that torchair's own converters produce for an ordinary model, with no
-cast or check before it. Nothing else is added: any other gap in a definition is enforced.
+cast or check before it, or else the attention's slopes, which CANN's own definitions have.
+Nothing else is added: any other gap in a definition is enforced.
 """
 
 import torch
@@ -39,6 +40,7 @@ EXTRA_DTYPES: dict[torch.dtype, dict[str, str]] = {
         "Tril": "x y",
         "Triu": "x y",
     },
+    torch.float32: {"FlashAttentionScore": "real_shift", "FlashAttentionScoreGrad": "pse_shift"},
     # Python integers become int64 constants.
     torch.int64: {"Conv2DBackpropInput": "input_size", "TopKV2": "k"},
 }
@@ -50,5 +52,7 @@ ADAPTING_SCALARS = {"Mul": ("x2", "x1"), "MaskedFill": ("value", "x")}
 # Attributes that a wrapper has but its quoted definition leaves out.
 EXTRA_CLAUSES = {
     "AttentionWorkerCombine": ".ATTR(need_schedule, Int, 0)",
+    "FlashAttentionScore": ".ATTR(pse_type, Int, 1)",
+    "FlashAttentionScoreGrad": ".ATTR(pse_type, Int, 1)",
     "TopKV2": ".ATTR(sort_policy, Int, 1)",  # the one value that the wrapper sets
 }

@@ -31,6 +31,7 @@ def flash_attention_score(
     input_layout: str,
     inner_precise: int,
     sparse_mode: int,
+    pse_type: int,
 ) -> tuple[Tensor, ...]:
     check = Checks("FlashAttentionScore", {**SPELLINGS, "pse": "real_shift"})
     _require_zero_starts(check, q_start_idx=q_start_idx, kv_start_idx=kv_start_idx)
@@ -50,6 +51,7 @@ def flash_attention_score(
         prefix=_as_list(prefix),
         sparse_mode=sparse_mode,
         sink=None,
+        pse_type=pse_type,
     )
     attention_out, softmax_max, softmax_sum, softmax_out = launch.forward()
     if launch.needs_padding():
@@ -81,6 +83,7 @@ def flash_attention_score_grad(
     input_layout: str,
     inner_precise: int,
     sparse_mode: int,
+    pse_type: int,
 ) -> tuple[Tensor, ...]:
     check = Checks("FlashAttentionScoreGrad", {**SPELLINGS, "pse": "pse_shift"})
     _require_zero_starts(check, q_start_idx=q_start_idx, kv_start_idx=kv_start_idx)
@@ -100,6 +103,7 @@ def flash_attention_score_grad(
         prefix=_as_list(prefix),
         sparse_mode=sparse_mode,
         sink=None,
+        pse_type=pse_type,
     ).backward(dy, softmax_max, softmax_sum, softmax_in, attention_in)
     return dq, dk, dv, dpse
 
