@@ -12,6 +12,7 @@ import pytest
 CAUSES = {
     "compiles": "runs torch.compile, or builds kernels by the dozen",
     "processes": "starts a new Python, which takes seconds to import torch",
+    "large": "computes matrices of full size on the simulator",
     "other_compilers": "needs a compiler, sanitizer or emulator beside the default compiler",
 }
 _shown = set()

@@ -58,6 +58,7 @@ def _job(nodes: Arguments, known: Arguments) -> NpuJob:
         hints=parse_hints(known.hints),
         under_ge=True,
         may_read_host=False,
+        requested=nodes.route,
     )
 
 

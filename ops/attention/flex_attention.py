@@ -20,6 +20,7 @@ from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu, schema_parameters
 from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Gradients, Results
 from torch_npu_ext.meta.attention.routes import has_no_pairs
+from torch_npu_ext.npu.job import NpuJob
 from torch_npu_ext.ops.attention import converters
 from torch_npu_ext.ops.attention.flops import register_with_flop_counter
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job, for_backward
@@ -42,7 +43,11 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     job = eager_job(args)
     choice = choose_route(job, args)
     choice.warn_if_fallback()
-    return tuple(map(_as_promised, choice.forward(job)))
+    results = Results(*map(_as_promised, choice.forward(job)))
+    if isinstance(job, NpuJob):
+        # Autograd saves this for backward, and no caller sees it.
+        job.keep_memos_for(results.row_sum.untyped_storage())
+    return tuple(results)
 
 
 def _backward_kernel(*arguments: Any) -> tuple[Any, ...]:

@@ -1,13 +1,18 @@
 """Turns the op's arguments into a job and its route. Kernels, converters and `explain` share it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
-from torch_npu_ext.meta.attention.flex_attention import checked_call
+from torch_npu_ext.meta.attention.flex_attention import AttentionCall, checked_call
 from torch_npu_ext.meta.attention.hints import Hints, parse_hints
-from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job
-from torch_npu_ext.npu.job import NpuJob
-from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
+from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Route
+from torch_npu_ext.mods.graph import Graph
+from torch_npu_ext.npu.job import NpuJob, Remember
+from torch_npu_ext.npu.memo import Memo, memo_of
+from torch_npu_ext.npu.one_launch import OneLaunch
+from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing, stream_of
+from torch_npu_ext.ops.attention import trials
 from torch_npu_ext.ops.attention.routes import Choice, choose
 
 
@@ -33,7 +38,22 @@ def eager_job(args: Arguments, plan_for_ge: bool = False) -> Job:
         hints=hints,
         under_ge=plan_for_ge,
         may_read_host=may_read_host(hints),
+        requested=args.route,
+        # A tensor that is made during a capture is only filled when that graph is replayed.
+        remember=None if plan_for_ge or is_capturing() else _remembering(args, call, hints),
     )
+
+
+def _remembering(args: Arguments, call: AttentionCall, hints: Hints) -> Remember:
+    device = call.query.device
+    setting = (call.extents, device, stream_of(device), hints.in_graph)
+
+    def remember(graph: Graph | None, with_lists: bool) -> Memo:
+        # These are the caller's own lists. Those of `call` may be new copies in another dtype.
+        lists, grid = (args.block_lists, (*args.block_grid, hints.mark)) if with_lists else ((), ())
+        return memo_of(graph, call.captures, lists, (*setting, *grid), hints.in_graph)
+
+    return remember
 
 
 def choose_route(job: Job, args: Arguments) -> Choice:
@@ -44,5 +64,12 @@ def choose_route(job: Job, args: Arguments) -> Choice:
         args.route,
         is_empty=job.is_empty,
         features=[feature for feature, is_present in present if is_present],
-        plan=lambda route: route.plan(job),
+        plan=lambda route: _trusted_plan(route, job),
     )
+
+
+def _trusted_plan(route: Route, job: Job) -> Any:
+    plan = route.plan(job)
+    if isinstance(plan, OneLaunch) and isinstance(job, NpuJob):
+        return trials.obstacle(route, job, plan.trials) or plan
+    return plan

@@ -7,7 +7,7 @@ from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.cpu import route as cpp
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import PORTABLE, Job, Obstacle, Plan, Route
-from torch_npu_ext.npu.routes import band, decode, strips
+from torch_npu_ext.npu.routes import alibi, band, decode, documents, gathered, strips
 from torch_npu_ext.npu.routes import portable as portable_on_npu
 from torch_npu_ext.portable import route as portable
 
@@ -21,6 +21,9 @@ ROUTES: dict[str, tuple[Route, ...]] = {
     "npu": (
         decode.ROUTE,
         band.ROUTE,
+        documents.ROUTE,
+        alibi.ROUTE,
+        gathered.ROUTE,
         strips.ROUTE,
         portable_on_npu.ROUTE,
     ),

@@ -86,7 +86,7 @@ def test_lse_and_max_scores_are_natural_logs_after_mod_and_mask(mode, took, dtyp
     assert_close(aux.lse, lse)
     assert_close(aux.max_scores, max_scores)
     assert attend(*qkv, score_mod, mask_mod=causal, return_aux=AuxRequest())[1] == (None, None)
-    took("fused_strips" if dtype is torch.bfloat16 else "portable", "portable", dtype)
+    took("fused_alibi" if dtype is torch.bfloat16 else "portable", "portable", dtype)
 
 
 @every_mode_and_dtype
@@ -128,7 +128,7 @@ def test_positions_past_the_end_never_count(mode, took):
     check(
         mode.attention(), make_qkv(129, dtype=mode.dtype), lambda s, b, h, i, j: s + (i - j), causal
     )
-    took("fused_strips", under_ge="portable")
+    took("fused_alibi", under_ge="portable")
 
 
 @every_mode_and_dtype
@@ -259,7 +259,7 @@ def test_document_masks_of_changing_shapes_share_one_kernel(mode, took):
             assert_close(out, expected)
             assert_same_gradients([out], [expected], qkv)
     assert kernels == on_cpp(mode, ["backward", "forward"])
-    took("fused_strips")
+    took("fused_strips" if mode.backend else "fused_documents")
 
 
 @pytest.mark.quick

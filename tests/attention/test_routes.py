@@ -49,12 +49,14 @@ VARIANTS = {
     "Causal, or a window": ({}, {"mask_mod": lambda b, h, i, j: (i >= j) & (i - j < 50)}),
     "Prefix-LM": ({}, {"mask_mod": lambda b, h, i, j: (i >= j) | (j < 50)}),
     "Causal, with an offset in a tensor": ({}, {"mask_mod": lambda b, h, i, j: i + start >= j}),
-    "Documents, padding or any other mask": ({}, {"mask_mod": documents}),
+    "Documents, or padding": ({}, {"mask_mod": documents}),
+    "Any other mask": ({}, {"mask_mod": lambda b, h, i, j: (i + j) % 3 > 0}),
     "Decoding one query": ({"length": 1, "grad": False}, {"mask_mod": lambda b, h, i, j: j < 99}),
-    "ALiBi, or another fixed bias": (
+    "ALiBi": (
         {},
         {"score_mod": lambda s, b, h, i, j: s + slopes[h] * (j - i).abs().neg()},
     ),
+    "Another fixed bias": ({}, {"score_mod": lambda s, b, h, i, j: s + slopes[h] * (j % 3)}),
     "A learned bias": ({}, {"score_mod": lambda s, b, h, i, j: s + table[j]}),
     "Soft-capping": ({}, {"score_mod": soft_cap, "mask_mod": causal}),
     "Causal, in float32": ({"dtype": torch.float32}, {"mask_mod": causal}),
@@ -98,7 +100,7 @@ def test_explain_answers_for_each_graph_mode_without_compiling(variant):
 
 @pytest.mark.simulator
 @in_modes(NPU, NPU_INDUCTOR, GE)
-@pytest.mark.parametrize("variant", list(VARIANTS)[:6])
+@pytest.mark.parametrize("variant", list(VARIANTS)[:7])
 def test_explain_counts_the_pairs_that_the_vendors_ops_compute(mode, variant):
     sizes, mods = VARIANTS[variant]
     qkv = inputs(sizes)
@@ -129,14 +131,21 @@ def test_a_forced_route_either_refuses_forward_or_serves_both_directions(mode):
             check(mode.attention(), qkv, **mods)
         assert {*taken.forward, *taken.backward} == {mode.route}
         served += 1
-    assert served
+    # These two plan from what the host reads.
+    assert bool(served) != (
+        mode.backend is not None and mode.route in ("fused_documents", "fused_gathered")
+    )
 
 
 @pytest.mark.npu
 @pytest.mark.parametrize("route", [route.name for route in ROUTES["npu"]])
 def test_every_route_that_can_serve_a_call_can_be_forced_onto_it(route):
+    variant = {"fused_documents": "Documents, or padding", "fused_alibi": "ALiBi"}
+    sizes, mods = VARIANTS[variant.get(route, "Decoding one query")]
+    if route == "fused_band":
+        mods = {}
     with routes_taken() as taken:
-        check(NPU._replace(route=route).attention(), make_qkv(1, 50, dtype=HALF, grad=False))
+        check(NPU._replace(route=route).attention(), inputs(sizes), **mods)
     assert taken.forward == [route]
 
 
@@ -186,15 +195,20 @@ def causes(explained):
 @pytest.mark.npu
 def test_explain_lists_why_each_cheaper_route_declined():
     qkv = inputs({"grad": False})
-    explained = NPU.explain(*qkv, mask_mod=documents)
+    explained = NPU.explain(*qkv, **VARIANTS["Any other mask"][1])
     assert (explained.route, explained.exact_route) == ("fused", "fused_strips")
-    assert causes(explained) == {"fused_decode": "queries", "fused_band": "mask"}
+    assert causes(explained) == {
+        "fused_decode": "queries",
+        "fused_band": "mask",
+        "fused_documents": "mask",
+        "fused_alibi": "bias",
+        "fused_gathered": "price",
+    }
     lines = str(explained).splitlines()
     assert lines[1:] == [f"  not {each.route}: {each.reason}" for each in explained.declined]
     assert causes(GE.explain(*inputs({"dtype": torch.float32}))) == {
         "fused_decode": "row_max",
-        "fused_band": "dtype",
-        "fused_strips": "dtype",
+        **{route.name: "dtype" for route in ROUTES["npu"][1:-1]},
     }
 
 

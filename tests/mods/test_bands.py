@@ -49,7 +49,7 @@ def test_a_proved_band_is_the_mask_at_every_pair():
         mask, queries, keys = expression(draw, "mask", 2), draw.randint(1, 12), draw.randint(1, 12)
         i, j = torch.arange(queries)[:, None], torch.arange(keys)
         mods, captures = trace(None, lambda b, h, i, j, f=mask: f(i, j), torch.float32, i.device)
-        band = prove_band(lower(parse(mods)).mask, captures.ints, queries, keys, {})
+        band = prove_band(lower(parse(mods)).mask, captures.ints, queries, keys)
         if band is not None:
             low, high, prefix = (
                 d if b is None else b for b, d in zip(band, (-99, 99, 0), strict=True)

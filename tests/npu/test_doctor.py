@@ -31,7 +31,8 @@ def test_it_names_the_simulator_and_lists_each_patch():
         f"autocast of torch's flex_attention_backward: {state}",
         f"device check of torch's flex_attention: {state}",
         "redirect of torch's flex_attention: installed",
-        "routes fused_decode, fused_band, fused_strips (NPU), cpp (CPU), portable (any device)",
+        "routes fused_decode, fused_band, fused_documents, fused_alibi, fused_gathered, "
+        "fused_strips (NPU), cpp (CPU), portable (any device)",
     ):
         assert fact in text
 

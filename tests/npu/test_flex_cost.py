@@ -110,7 +110,7 @@ def test_eager_proves_a_mask_from_torch_with_one_read_of_its_lists(npu):
     with sim.counters() as first:
         ext.flex_attention(*qkv, block_mask=mask)
     forward, backward = counted_step(lambda *qkv: ext.flex_attention(*qkv, block_mask=mask), qkv)
-    assert (first.host_reads, forward.host_reads, backward.host_reads) == (4, 0, 0)
+    assert (first.host_reads, forward.host_reads, backward.host_reads) == (1, 0, 0)
     assert forward.launches == {
         "npu::npu_fusion_attention_v3": 1,
         "aten::log": 1,
@@ -120,29 +120,14 @@ def test_eager_proves_a_mask_from_torch_with_one_read_of_its_lists(npu):
     assert forward.score_pairs == backward.score_pairs == 1024 * 256 - 255 * 128
 
 
-@pytest.mark.parametrize("given_as", ["mask_mod", "block_mask"])
-def test_packed_documents_compute_at_most_twice_their_blocks(npu, given_as):
-    documents = torch.randint(16, (4096,)).sort().values
-    on_device = documents.to(npu)
-    mask = ext.create_block_mask(
-        lambda b, h, i, j: on_device[i] == on_device[j], None, None, 4096, 4096, npu
-    )
-    options = {given_as: mask if given_as == "block_mask" else mask.mask_mod}
-    blocks = (documents[:, None] == documents).view(32, 128, 32, 128).any(3).any(1).sum()
-    qkv = thin_qkv(4096, npu)
-    for counted in counted_step(lambda *qkv: ext.flex_attention(*qkv, **options), qkv):
-        assert blocks * 128**2 <= counted.score_pairs <= 2 * blocks * 128**2
-    assert ext.explain(*qkv, **options).computed_share == counted.score_pairs / 4096**2
-
-
 @may_take_portable
 @pytest.mark.parametrize(
     "score_mod",
     [lambda s, b, h, i, j: s + (j - i) / (h + 2), lambda s, b, h, i, j: 30 * torch.tanh(s / 30)],
-    ids=["alibi", "softcap"],
+    ids=["bias", "softcap"],
 )
 def test_memory_grows_with_the_length_and_not_its_square(npu, score_mod, monkeypatch):
-    monkeypatch.setattr("torch_npu_ext.npu.strips.ELEMENTS_PER_STRIP", 2 * 128 * 512)
+    monkeypatch.setenv("TORCH_NPU_EXT_BUDGET_MIB", "0.5")
 
     def peak(length):
         steps = counted_step(

@@ -159,7 +159,7 @@ def test_hidden_keys_stay_hidden_beside_the_lowest_bias():
     "score_mod", [None, lambda s, b, h, i, j: s.tanh()], ids=["fused", "dense"]
 )
 def test_strips_skip_keys_and_add_up_their_gradients(mode, score_mod, monkeypatch):
-    monkeypatch.setattr("torch_npu_ext.npu.strips.ELEMENTS_PER_STRIP", 1)
+    monkeypatch.setenv("TORCH_NPU_EXT_BUDGET_MIB", "0.001")
 
     def mask_mod(b, h, i, j):
         return ((i - j < 50) & (i - j >= 10) | (j < 5)) & ((i < 128) | (i >= 256))

@@ -20,6 +20,7 @@ from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.mods.tracer import Mod, trace
+from torch_npu_ext.npu import memo
 from torch_npu_ext.ops.attention.block_states import block_states
 from torch_npu_ext.portable.classify import classify_with
 from torch_npu_ext.portable.python.mapped_mod import MappedMod
@@ -70,9 +71,10 @@ def create_block_mask(
 
     partial = states == PARTIAL if separate_full_blocks else states != HIDDEN
     full = states == FULL if separate_full_blocks else None
-    by_query = (*_as_lists(partial), *_as_lists(full))
+    by_query: tuple[Tensor | None, ...] = (*_as_lists(partial), *_as_lists(full))
     if like.device.type == "npu" and not torch.compiler.is_compiling():
-        by_query = _with_versions(by_query)
+        by_query = tuple(None if each is None else memo.with_version(each) for each in by_query)
+        memo.vouch_for([each for each in by_query if each is not None])
     by_key = (*_as_lists(partial.mT), *_as_lists(None if full is None else full.mT))
     lists: Any = dict(zip(_LIST_FIELDS, (*by_query, *by_key), strict=True))
     mask = BlockMask(seq_lengths=(Q_LEN, KV_LEN), BLOCK_SIZE=block_size, mask_mod=mask_mod, **lists)
@@ -81,14 +83,6 @@ def create_block_mask(
     if compute_dq_write_order:
         set_dq_write_order(mask, dq_kv_order)
     return mask
-
-
-def _with_versions(lists: tuple[Tensor | None, ...]) -> Any:
-    """Eager reads a mask's lists only once if it can see changes, which inference tensors hide."""
-    if not torch.is_inference_mode_enabled():
-        return lists
-    with torch.inference_mode(False):
-        return tuple(None if tensor is None else tensor.clone() for tensor in lists)
 
 
 def _as_lists(blocks: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -127,6 +121,7 @@ def _classify(
             return block_states(like, mods, *captures, sizes), like
         code = band_code(band_at_all_lengths(lower(parse(mods)).mask, captures.ints))
         hints = Hints(in_graph=not has_values(like))
+        memo.vouch_for(captures.tensors)
         carrier = torch.empty_strided((0, *code), (0,) * (1 + len(code)), device="meta")
         return block_states(like, mods, *captures, sizes, str(hints)), carrier
 

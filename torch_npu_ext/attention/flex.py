@@ -21,6 +21,7 @@ from torch_npu_ext.meta.attention.hints import parse_mark
 from torch_npu_ext.meta.attention.routes import Plan, has_no_pairs, python_mod_feature
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod, trace
+from torch_npu_ext.npu import memo
 from torch_npu_ext.ops.attention import flex_attention as ops
 from torch_npu_ext.ops.attention.direct_forward import direct_forward
 from torch_npu_ext.ops.attention.routes import Choice, choose
@@ -195,9 +196,10 @@ def _run(
     except OutsideClosedSet as error:
         outside = str(error)
     else:
-        return direct_forward(arguments, only_out) or call_op(
-            ops.flex_attention, arguments, arguments.all_tensors()
-        )
+        if not is_on_npu(operands.query):
+            return direct_forward(arguments, only_out) or _call_op(arguments)
+        with memo.kept_for(score_mod, mask_mod):
+            return _call_op(arguments)
 
     call = python_call(score_mod, mask_mod, operands)
     choose_for_python(operands, outside).warn_if_fallback()
@@ -208,6 +210,11 @@ def _run(
     casting = has_autocast and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext():
         return python_attention.attend(call)
+
+
+def _call_op(arguments: Arguments) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = call_op(ops.flex_attention, arguments, arguments.all_tensors())
+    return results
 
 
 @never_compiled

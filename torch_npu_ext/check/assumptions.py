@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.check import reference, vendor_ops
+from torch_npu_ext.check import reference, sequence_ops, vendor_ops
 from torch_npu_ext.check.outcome import Check
 from torch_npu_ext.check.reference import Comparison
+from torch_npu_ext.check.sequence_ops import Sequences
 from torch_npu_ext.check.vendor_ops import (
     Probe,
     backward_from_lse,
@@ -23,7 +24,7 @@ from torch_npu_ext.check.vendor_ops import (
     inference,
     statistics,
 )
-from torch_npu_ext.npu.targets.interface import ANY_DISTANCE
+from torch_npu_ext.npu.targets.interface import ANY_DISTANCE, BAND, BOTTOM_RIGHT, TOP_LEFT
 from torch_npu_ext.npu.vendor_attention import MAX_DEPTH
 
 _PLAIN = Probe()
@@ -153,6 +154,24 @@ ASSUMPTIONS: tuple[tuple[str, Callable[[Probe], list[Comparison]], Probe], ...] 
     ("FIA at Sq = 1: GQA", inference, replace(_DECODE, kv_heads=2)),
 )
 
+_SLOPES = (0.5, 0.125, 0.0, -0.0625)
+_BATCHED = Sequences((75, 75), (75, 75), slopes=_SLOPES, is_packed=False)
+_UNEQUAL = Sequences((40, 1, 139), (75, 20, 139))
+OF_SEQUENCES = (
+    ("FA TND: no mask, and statistics that are [N,L,8] for each sequence", _UNEQUAL),
+    ("FA TND: mode 2 with Lq > Lkv", Sequences((75, 139), (40, 139), TOP_LEFT)),
+    ("FA TND: mode 3", _UNEQUAL._replace(sparse_mode=BOTTOM_RIGHT)),
+    ("FA TND: mode 4", _UNEQUAL._replace(sparse_mode=BAND)),
+    ("FA TND: keys without queries harm no others", Sequences((75, 0, 9), (40, 35, 9), TOP_LEFT)),
+    ("FA v2: float32 slopes [N] times abs(i - j), with a mask", _BATCHED),
+    ("FA v2: slopes with mode 2", _BATCHED._replace(sparse_mode=TOP_LEFT)),
+    (
+        "FA v2: slopes [B,N] with mode 4",
+        _BATCHED._replace(sparse_mode=BAND, slopes=(_SLOPES, _SLOPES[::-1])),
+    ),
+    ("FA v2: slopes in TND, with mode 3", Sequences(sparse_mode=BOTTOM_RIGHT, slopes=_SLOPES)),
+)
+
 
 def checks() -> Iterator[Check]:
     yield Check("float32 keeps -inf, for rows that see nothing", vendor_ops.infinities)
@@ -160,3 +179,5 @@ def checks() -> Iterator[Check]:
     yield Check("fmod, pow and the shifts are exact in int32", vendor_ops.int32_arithmetic)
     for name, compare, probe in ASSUMPTIONS:
         yield Check(name, functools.partial(compare, probe))
+    for name, sequences in OF_SEQUENCES:
+        yield Check(name, functools.partial(sequence_ops.both_ways, sequences))

@@ -1,5 +1,6 @@
 """Checks of flex_attention itself: each route in each mode, forward and backward."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from torch_npu_ext.check.outcome import Check
 from torch_npu_ext.check.reference import Comparison
 from torch_npu_ext.meta.attention.routes import FUSED, PORTABLE
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.ops.attention import trials
 from torch_npu_ext.ops.attention.routes import ROUTES, RouteRefused
 
 _BATCH, _HEADS = 2, 4
@@ -52,8 +54,8 @@ class Case(NamedTuple):
 
 
 def _padded_documents(ends: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-    """Two documents, after three rows that see nothing."""
-    return ((q_idx < ends[b]) == (kv_idx < ends[b])) & (q_idx >= 3)
+    """Two documents, after three tokens of padding."""
+    return ((q_idx < ends[b]) == (kv_idx < ends[b])) & (q_idx >= 3) & (kv_idx >= 3)
 
 
 CASES = (
@@ -64,6 +66,12 @@ CASES = (
         mask_mod=_padded_documents,
         captured=(40, 128),
         has_block_mask=True,
+    ),
+    Case(
+        "padding on the right",
+        torch.bfloat16,
+        mask_mod=lambda ends, b, h, i, j: (i >= j) & (j < ends[b]),
+        captured=(40, 128),
     ),
     Case(
         "decode",
@@ -204,6 +212,21 @@ def npu_checks() -> Iterator[Check]:
     for (mode, dynamic), route, case in itertools.product(_NPU_MODES, ROUTES["npu"], CASES):
         trial = _Trial(case=case, device="npu", route=route.name, mode=mode, dynamic=dynamic)
         yield trial.as_check(npu.why_unavailable(mode))
+    yield from _trial_checks()
+
+
+def _trial_checks() -> Iterator[Check]:
+    """A route that fails its trial declines every case, so its other rows would just vanish."""
+
+    def compare(name: str) -> list[Comparison]:
+        device = torch.device("npu", torch.get_device_module("npu").current_device())
+        results = trials.run(name, device, torch.bfloat16)
+        return [
+            Comparison(what, ours, right.double(), torch.bfloat16) for what, ours, right in results
+        ]
+
+    for name, (route, _, _) in trials.TRIALS.items():
+        yield Check(f"{route.name}, trial: {name}", functools.partial(compare, name))
 
 
 def pitfall_checks() -> Iterator[Check]:

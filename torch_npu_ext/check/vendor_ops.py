@@ -12,9 +12,8 @@ from torch_npu_ext.check import reference
 from torch_npu_ext.check.reference import Comparison
 from torch_npu_ext.mods.tracer import Mod
 from torch_npu_ext.npu.chips import TrainingOps, training_ops
+from torch_npu_ext.npu.targets.interface import STATISTIC_COLUMNS
 from torch_npu_ext.npu.vendor_attention import LSE_COLUMNS
-
-_STATISTIC_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class _Launch:
 
 
 def _columns(statistic: Tensor) -> Tensor:
-    return statistic.detach().float()[..., None].repeat(1, 1, 1, _STATISTIC_COLUMNS)
+    return statistic.detach().float()[..., None].repeat(1, 1, 1, STATISTIC_COLUMNS)
 
 
 def forward(probe: Probe) -> list[Comparison]:

@@ -81,6 +81,11 @@ def saved_tensor_hooks_while_tracing() -> Iterator[None]:
         suspend(was_suspended)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself. The two count their changes as one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the changes in place. An inference tensor keeps no such count."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_npu_ext.compat.tracing import has_values
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.npu.memo import with_version
 
 
 def same_document_mask(
@@ -48,7 +49,8 @@ def _document_ids(name: str, offsets: Tensor, tokens: Tensor) -> Tensor:
     places = offsets.to(tokens.device, torch.int64).clamp(0, total)
     starts = torch.zeros(total + 1, dtype=torch.int32, device=tokens.device)
     starts = starts.scatter_add(0, places, torch.ones_like(places, dtype=torch.int32))
-    return starts[:total].cumsum(0, dtype=torch.int32).view(batches, length)
+    ids = starts[:total].cumsum(0, dtype=torch.int32).view(batches, length)
+    return ids if torch.compiler.is_compiling() else with_version(ids)
 
 
 def _check_values(name: str, offsets: list[int], batches: int, length: int) -> None:

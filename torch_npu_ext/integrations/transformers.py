@@ -11,7 +11,7 @@ from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.compat import releases
-from torch_npu_ext.compat.autograd import inside_transform
+from torch_npu_ext.compat.autograd import inside_transform, version_of
 from torch_npu_ext.compat.tracing import is_recording_graph
 from torch_npu_ext.compat.transformers import let_generate_take
 from torch_npu_ext.integrations.model_converters import supply_model_converters
@@ -20,6 +20,7 @@ from torch_npu_ext.integrations.transformers_models import mask_form
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
 from torch_npu_ext.meta.attention.hints import ALL_PARTIAL
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.npu import memo
 
 # transformers gives meaning to names that contain "flex_attention", "flash", "sdpa" or "/".
 NAME = "npu_ext"
@@ -120,6 +121,9 @@ def _function_mask(
         known = attention_mask.shape[-1]
         attention_mask = attention_mask[:, positions.clamp(max=known - 1)] & (positions < known)
     is_token = attention_mask
+    if torch.device(device).type == "npu" and not torch.compiler.is_compiling():
+        # The layers then share what the first of them works out, under inference_mode too.
+        first_query, first_key, is_token = map(_with_version, (first_query, first_key, is_token))
 
     def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         visible: Tensor = mask_function(b, h, q_idx + first_query, kv_idx + first_key)
@@ -138,6 +142,10 @@ def _function_mask(
         set_mark(block_mask, ALL_PARTIAL)
     let_generate_take(block_mask)
     return block_mask
+
+
+def _with_version(value: Any) -> Any:
+    return memo.with_version(value) if isinstance(value, Tensor) else value
 
 
 def attention(
@@ -175,12 +183,14 @@ def attention(
     elif attention_mask is None and query.shape[2] > 1 and is_causal:
         # The rule of transformers' sdpa, for models that leave causality to the attention.
         mask_mod = _causal
-    same_document = same_document_mask(module, query, key, kwargs)
-    if same_document is not None and block_mask is None:
-        mask_mod, same_document = _both(mask_mod, same_document), None
-    elif same_document is not None and block_mask is not None and _is_ours(block_mask):
-        mask_mod = _both(block_mask.mask_mod, same_document)
-        block_mask = same_document = None
+    if block_mask is not None and _is_ours(block_mask):
+        if (both := _within_documents(block_mask, module, query, key, kwargs)) is not None:
+            mask_mod, block_mask = both, None
+        same_document = None
+    else:
+        same_document = same_document_mask(module, query, key, kwargs)
+        if same_document is not None and block_mask is None:
+            mask_mod, same_document = _both(mask_mod, same_document), None
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         if softcap is not None:
@@ -234,6 +244,29 @@ def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
 def _is_ours(block_mask: BlockMask) -> bool:
     """Whether it is from `_function_mask`, whose lists add nothing to the function."""
     return tuple(block_mask.BLOCK_SIZE) == (_ONE_BLOCK, _ONE_BLOCK)
+
+
+def _within_documents(
+    block_mask: BlockMask, module: torch.nn.Module, query: Tensor, key: Tensor, kwargs: Any
+) -> Mod | None:
+    """Our mask's function, narrowed to the packed documents if there are any.
+
+    Such a mask is made for one forward. So it keeps the result, and all layers get the same ids.
+    """
+    offsets = (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager:
+        versions = [version_of(each) for each in offsets if isinstance(each, Tensor)]
+        state = (*map(id, offsets), *versions, query.shape[0], query.shape[2], key.shape[2])
+        if (kept := getattr(block_mask, "_npu_ext_documents", None)) and kept[0] == state:
+            return kept[1]
+    if (same_document := same_document_mask(module, query, key, kwargs)) is None:
+        return None
+    both = _both(block_mask.mask_mod, same_document)
+    if is_eager:
+        # Holding the offsets keeps other tensors from taking their identities.
+        block_mask._npu_ext_documents = (state, both, offsets)  # type: ignore[attr-defined]
+    return both
 
 
 def _both(first: Mod | None, second: Mod) -> Mod:

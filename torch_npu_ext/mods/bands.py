@@ -5,8 +5,9 @@ then a truth table over the atoms, held as the bits of an integer. Two masks are
 tables agree on every combination of atoms that some pair (i, j) can give.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch_npu_ext.compat.tracing import known_true
@@ -36,6 +37,11 @@ class Band(NamedTuple):
     def shows_all(self) -> bool:
         return self.low is None and self.high is None
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether no query sees a key after its own position."""
+        return self.prefix is None and self.high is not None and known_true(self.high <= 0)
+
 
 class _Linear(NamedTuple):
     per_query: int
@@ -58,16 +64,12 @@ class _Unproved(Exception):
     """The mask has a part that this proof cannot follow."""
 
 
-def prove_band(
-    mask: LoweredMod, ints: Sequence[Any], queries: Any, keys: Any, loaded: Mapping[int, int]
-) -> Band | None:
-    """`loaded` has the values of nodes that are the same for all pairs, such as a tensor offset."""
+def prove_band(mask: LoweredMod, ints: Sequence[Any], queries: Any, keys: Any) -> Band | None:
+    """None for any mask that looks into a tensor. `intervals` can read those."""
     prover = _Prover(ints, queries, keys)
-    values: dict[int, Any] = {
-        node: _constant(mask.nodes[node], value) for node, value in loaded.items()
-    }
+    values: dict[int, Any] = {}
     try:
-        for position in needed_for(mask.nodes, [mask.result], loaded):
+        for position in needed_for(mask.nodes, [mask.result]):
             node = mask.nodes[position]
             values[position] = prover.value(node, [values[arg] for arg in node.args], mask.nodes)
     except _Unproved:
@@ -75,9 +77,24 @@ def prove_band(
     return prover.equal_band(values[mask.result])
 
 
+def hides_later_keys(mask: LoweredMod, ints: Sequence[Any], queries: Any, keys: Any) -> bool:
+    """Whether one of the conditions that the mask joins with `&` is a band inside `j <= i`."""
+    pending, tried = [mask.result], set()
+    while pending:
+        if (position := pending.pop()) in tried:
+            continue
+        tried.add(position)
+        band = prove_band(dataclasses.replace(mask, result=position), ints, queries, keys)
+        if band is not None and band.is_causal:
+            return True
+        if mask.nodes[position].op == "and":
+            pending += mask.nodes[position].args
+    return False
+
+
 def band_at_all_lengths(mask: LoweredMod | None, ints: Sequence[Any]) -> Band | None:
     """The mask's band, if it has one with fixed bounds that holds whatever the lengths are."""
-    band = prove_band(mask, ints, _LONGEST, _LONGEST, {}) if mask else Band()
+    band = prove_band(mask, ints, _LONGEST, _LONGEST) if mask else Band()
     is_fixed = band is not None and all(bound is None or isinstance(bound, int) for bound in band)
     return band if is_fixed else None
 

@@ -1,10 +1,13 @@
 """Typed graphs of scalar operations, and the captured values that they read."""
 
+import functools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from torch_npu_ext.mods.operations import INDICES
 
 MAX_OPERATIONS = 2048
 MAX_TENSOR_RANK = 8
@@ -62,6 +65,16 @@ def needed_for(
             needed.add(position)
             pending += nodes[position].args
     return sorted(needed)
+
+
+@functools.lru_cache(maxsize=1024)
+def dependencies(nodes: tuple[Node, ...]) -> tuple[frozenset[str], ...]:
+    """For each node, which of the mod's arguments it varies with."""
+    found: list[frozenset[str]] = []
+    for node in nodes:
+        own = [node.op] if node.op in (*INDICES, "score") else []
+        found.append(frozenset(own).union(*(found[arg] for arg in node.args)))
+    return tuple(found)
 
 
 def pruned(nodes: Sequence[Node], result: int) -> Graph:

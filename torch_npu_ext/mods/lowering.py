@@ -6,11 +6,13 @@ whose indices are always in range, each integer division gets a divisor that is 
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.mods.builder import Builder, Term
-from torch_npu_ext.mods.graph import Graph, Node, Program
+from torch_npu_ext.mods.graph import Captures, Graph, Node, Program, dependencies
 from torch_npu_ext.mods.operations import DIVISIONS, INDICES, INTEGERS
 
 
@@ -36,18 +38,47 @@ class LoweredMod:
     fault: int | None
     checks: tuple[Check, ...]
 
+    @property
+    def varies_with(self) -> frozenset[str]:
+        return dependencies(self.nodes)[self.result]
+
 
 class LoweredProgram(NamedTuple):
     score: LoweredMod | None
     mask: LoweredMod | None
 
 
+class Safe(NamedTuple):
+    """The lookups and divisions that cannot fail in a call, and so need no check.
+
+    An entry of `lookups` names an index, and a tensor and a dimension long enough for all its
+    values. `divisors` has the positions of the captured ints that are not 0.
+    """
+
+    lookups: frozenset[tuple[str, int, int]] = frozenset()
+    divisors: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, captures: Captures, extents: Sequence[Any]) -> "Safe":
+        lookups = frozenset(
+            (index, slot, dim)
+            for slot, tensor in enumerate(captures.tensors)
+            for dim, size in enumerate(tensor.shape)
+            for index, extent in zip(INDICES, extents, strict=True)
+            if known_true(extent <= size)
+        )
+        return cls(lookups, frozenset(n for n, x in enumerate(captures.ints) if known_true(x != 0)))
+
+
+_NOTHING = Safe()
+
+
 @functools.lru_cache(maxsize=1024)
-def lower(program: Program, clamps: bool = False) -> LoweredProgram:
+def lower(program: Program, clamps: bool = False, safe: Safe = _NOTHING) -> LoweredProgram:
     """With `clamps`, an index out of range goes to the nearer end: a graph cannot raise."""
     return LoweredProgram(
-        _lower("score_mod", program.score, clamps) if program.score else None,
-        _lower("mask_mod", program.mask, clamps) if program.mask else None,
+        _lower("score_mod", program.score, clamps, safe) if program.score else None,
+        _lower("mask_mod", program.mask, clamps, safe) if program.mask else None,
     )
 
 
@@ -56,7 +87,7 @@ def _either(*terms: Term | None) -> Term | None:
     return functools.reduce(Term.__or__, dict.fromkeys(present)) if present else None
 
 
-def _lower(role: str, graph: Graph, clamps: bool) -> LoweredMod:
+def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
     builder = Builder()
     checks: list[Check] = []
     values: list[Term] = []
@@ -67,8 +98,13 @@ def _lower(role: str, graph: Graph, clamps: bool) -> LoweredMod:
         op = node.op
         if op == "lookup":
             op = "load"
-            args = [_safe_index(at, node.attr, dim, checks, clamps) for dim, at in enumerate(args)]
-        elif op in DIVISIONS and node.dtype in INTEGERS:
+            args = [
+                at
+                if (builder.nodes[at.position].op, node.attr, dim) in safe.lookups
+                else _safe_index(at, node.attr, dim, checks, clamps)
+                for dim, at in enumerate(args)
+            ]
+        elif op in DIVISIONS and node.dtype in INTEGERS and not _is_nonzero(args[1], safe):
             is_zero = args[1].apply("eq", 0)
             checks.append(Check(is_zero.position, args[1].position))
             args[1] = args[1].like(1).where(is_zero, args[1])
@@ -83,6 +119,11 @@ def _lower(role: str, graph: Graph, clamps: bool) -> LoweredMod:
         fault = _either(unknown[-1], fault & values[-1])
     position = None if fault is None else fault.position
     return LoweredMod(role, tuple(builder.nodes), values[-1].position, position, tuple(checks))
+
+
+def _is_nonzero(divisor: Term, safe: Safe) -> bool:
+    node = divisor.builder.nodes[divisor.position]
+    return node.op == "int" and node.dtype == "int64" and node.attr in safe.divisors
 
 
 def _safe_index(index: Term, tensor: int, dim: int, checks: list[Check], clamps: bool) -> Term:

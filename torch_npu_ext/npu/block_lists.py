@@ -1,50 +1,23 @@
-"""What eager learns from a BlockMask's lists, by reading them on the host once for each mask."""
-
-import weakref
-from typing import NamedTuple
+"""What eager learns from a BlockMask's lists, once they are on the host."""
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_npu_ext.compat.autograd import version_of
-from torch_npu_ext.meta.attention.block_lists import (
-    FULL,
-    HIDDEN,
-    MAX_LENGTH,
-    BlockLists,
-    check_list_values,
-)
+from torch_npu_ext.meta.attention.block_lists import FULL, HIDDEN, MAX_LENGTH, BlockGrid
 from torch_npu_ext.mods.bands import Band
+from torch_npu_ext.mods.runs import Intervals
 from torch_npu_ext.portable.tiles import BlockMap
 
 
-class _Entry(NamedTuple):
-    tensors: list[weakref.ref[Tensor]]
-    versions: list[int]
-    blocks: BlockMap
+def _edges(length: int, block: int) -> tuple[Tensor, Tensor]:
+    """The first and the last position of each block."""
+    first = torch.arange(0, length, block, device="cpu")
+    return first, (first + block).clamp(max=length) - 1
 
 
-_read = WeakIdKeyDictionary()
-
-
-def read_lists(lists: BlockLists) -> BlockMap:
-    """The lists as a map on the CPU. Raises ValueError if an entry is out of range."""
-    versions = list(map(version_of, lists.tensors))
-    entry: _Entry | None = _read.get(lists.tensors[0])
-    if (
-        entry is not None
-        and (entry.versions, entry.blocks.grid) == (versions, lists.grid)
-        and all(known() is now for known, now in zip(entry.tensors, lists.tensors, strict=True))
-    ):
-        return entry.blocks
-    on_host = BlockLists(lists.grid, tuple(tensor.cpu() for tensor in lists.tensors))
-    check_list_values(on_host)
-    blocks = BlockMap.of(on_host)
-    # An inference tensor has no version by which a change would show.
-    if not any(tensor.is_inference() for tensor in lists.tensors):
-        _read[lists.tensors[0]] = _Entry(list(map(weakref.ref, lists.tensors)), versions, blocks)
-    return blocks
+def _agrees(blocks: BlockMap, shows_some: Tensor, shows_all: Tensor) -> bool:
+    states = blocks.states
+    return not bool(((states == HIDDEN) & shows_some | (states == FULL) & ~shows_all).any())
 
 
 def lists_follow(blocks: BlockMap, bands: list[Band]) -> bool:
@@ -53,10 +26,8 @@ def lists_follow(blocks: BlockMap, bands: list[Band]) -> bool:
     `bands` has one for all batch entries, or one for each.
     """
     queries, keys, q_block, kv_block = blocks.grid
-    first_query = torch.arange(0, queries, q_block, device="cpu")[:, None]
-    first_key = torch.arange(0, keys, kv_block, device="cpu")
-    last_query = (first_query + q_block).clamp(max=queries) - 1
-    last_key = (first_key + kv_block).clamp(max=keys) - 1
+    first_query, last_query = (edge[:, None] for edge in _edges(queries, q_block))
+    first_key, last_key = _edges(keys, kv_block)
     low, high, prefix = (
         torch.tensor([default if bound is None else bound for bound in bounds], device="cpu").view(
             -1, 1, 1, 1
@@ -68,6 +39,50 @@ def lists_follow(blocks: BlockMap, bands: list[Band]) -> bool:
     overlaps = (last_key - first_query >= low) & (first_key - last_query <= high) & (low <= high)
     first_banded = torch.maximum(first_key, prefix)
     inside = (first_banded - last_query >= low) & (last_key - first_query <= high)
-    shows_some, shows_all = overlaps | (first_key < prefix), inside | (last_key < prefix)
-    states = blocks.states
-    return not bool(((states == HIDDEN) & shows_some | (states == FULL) & ~shows_all).any())
+    return _agrees(blocks, overlaps | (first_key < prefix), inside | (last_key < prefix))
+
+
+def lists_follow_intervals(blocks: BlockMap, intervals: Intervals) -> bool:
+    grid = blocks.grid
+    first_key, last_key = _edges(grid.keys, grid.kv_block)
+    rows = (torch.arange(grid.queries, device="cpu") // grid.q_block).expand_as(intervals.first)
+    latest_first, earliest_stop = (
+        ends.new_zeros(len(ends), grid.rows).scatter_reduce(1, rows, ends, how, include_self=False)
+        for ends, how in zip(intervals, ("amax", "amin"), strict=True)
+    )
+    shows_all = (latest_first[..., None] <= first_key) & (last_key < earliest_stop[..., None])
+    return _agrees(blocks, blocks_touched(intervals, grid)[:, None], shows_all[:, None])
+
+
+def blocks_touched(intervals: Intervals, grid: BlockGrid) -> Tensor:
+    """`[B or 1, rows, columns]`: whether a block has a visible pair."""
+    batches, width = len(intervals.first), grid.columns + 1
+    rows = torch.arange(grid.queries, device="cpu") // grid.q_block * width
+    # Each run adds 1 at its first block and takes it away after its last.
+    changes = torch.zeros(batches, grid.rows * width, dtype=torch.int32, device="cpu")
+    step = intervals.sees.int()
+    changes.scatter_add_(1, rows + intervals.first // grid.kv_block, step)
+    changes.scatter_add_(1, rows + (intervals.stop + grid.kv_block - 1) // grid.kv_block, -step)
+    return changes.view(batches, grid.rows, width).cumsum_(2)[..., :-1] > 0
+
+
+def blocks_listed(blocks: BlockMap, grid: BlockGrid) -> Tensor:
+    """`[B or 1, rows, columns]` of another grid: whether any head lists a part of a block."""
+    listed = (blocks.states != HIDDEN).any(1)
+    for dim, length, own, wanted in (
+        (1, grid.queries, blocks.grid.q_block, grid.q_block),
+        (2, grid.keys, blocks.grid.kv_block, grid.kv_block),
+    ):
+        if own != wanted:
+            first, last = (edge // own for edge in _edges(length, wanted))
+            so_far = listed.cumsum(dim, dtype=torch.int32)
+            later = so_far.index_select(dim, last) > so_far.index_select(dim, first)
+            listed = listed.index_select(dim, first) | later
+    return listed
+
+
+def fills_later_keys(blocks: BlockMap) -> bool:
+    """Whether a full block, which skips the mask mod, shows a query a key after its own."""
+    queries, keys, q_block, kv_block = blocks.grid
+    crosses = _edges(keys, kv_block)[1] > _edges(queries, q_block)[0][:, None]
+    return bool(((blocks.states == FULL) & crosses).any())

@@ -4,9 +4,11 @@ import torch
 
 from torch_npu_ext.meta.attention.block_states import MaskSizes
 from torch_npu_ext.mods.graph import Program
+from torch_npu_ext.mods.lowering import lower
+from torch_npu_ext.npu.budget import budget_bytes
+from torch_npu_ext.npu.job import MAX_GE_STRIPS
 from torch_npu_ext.npu.pairs import Pairs, Span, Strip
 from torch_npu_ext.npu.renderer import Renderer
-from torch_npu_ext.npu.strips import ELEMENTS_PER_STRIP, MAX_GE_STRIPS
 from torch_npu_ext.npu.targets.interface import Array, Size, is_static
 
 
@@ -18,14 +20,14 @@ def _smaller(first: Size, second: Size) -> Size:
 
 def block_states(renderer: Renderer, program: Program, sizes: MaskSizes, under_ge: bool) -> Array:
     """uint8 for each block: 0 hidden, 1 partial, 2 full."""
-    pairs = Pairs(renderer, program, sizes.extents, lists=None, checked=False)
+    pairs = Pairs(renderer, lower(program, clamps=True), sizes.extents, lists=None, checked=False)
     batches, heads, grid = sizes.batches, sizes.heads, sizes.grid
     rows, columns = grid.rows, grid.columns
     height, width = _smaller(grid.q_block, grid.queries), _smaller(grid.kv_block, grid.keys)
     pairs_per_row = batches * heads * height * columns * width
     block_rows = [Span(0, rows)]
     if is_static(rows, pairs_per_row):
-        step = max(ELEMENTS_PER_STRIP // pairs_per_row, 1)
+        step = max(budget_bytes() // (torch.int64.itemsize * pairs_per_row), 1)
         step = max(step, -(-rows // MAX_GE_STRIPS)) if under_ge else step
         block_rows = [Span(first, min(step, rows - first)) for first in range(0, rows, step)]
 

@@ -1,72 +1,89 @@
 """What is true of a call on `npu` tensors, whichever route takes it."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 
+from torch_npu_ext.meta.attention.block_lists import BlockLists, check_list_values
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall, shares_keys
 from torch_npu_ext.meta.attention.hints import Mark
 from torch_npu_ext.mods.affine import Affine, affine_form
-from torch_npu_ext.mods.bands import Band, band_at_all_lengths, prove_band
-from torch_npu_ext.mods.graph import needed_for
-from torch_npu_ext.mods.lowering import LoweredMod, lower
-from torch_npu_ext.mods.operations import FLOATS
-from torch_npu_ext.npu.block_lists import lists_follow, read_lists
-from torch_npu_ext.npu.renderer import Renderer
+from torch_npu_ext.mods.bands import Band, band_at_all_lengths, hides_later_keys, prove_band
+from torch_npu_ext.mods.graph import Captures
+from torch_npu_ext.mods.intervals import may_be_intervals, prove_intervals
+from torch_npu_ext.mods.lowering import Safe, lower
+from torch_npu_ext.mods.runs import Intervals, as_bands
+from torch_npu_ext.npu.block_lists import fills_later_keys, lists_follow, lists_follow_intervals
+from torch_npu_ext.npu.host_reads import on_host
+from torch_npu_ext.npu.memo import Memo
 from torch_npu_ext.portable.tiles import BlockMap
 
 _KEYS_COPIED_PER_QUERY = 4
-# Pairs of a node's position in the mask and its value.
-_Reading = tuple[tuple[int, int], ...]
+# No table with more entries is brought to the host, and no more positions are evaluated there.
+_MAX_ON_HOST = 1 << 22
 
-_prove_for_numbers = functools.lru_cache(maxsize=1024)(
-    lambda mask, ints, queries, keys, loaded: prove_band(mask, ints, queries, keys, dict(loaded))
-)
+_prove_for_numbers = functools.lru_cache(maxsize=1024)(prove_band)
+
+
+class _Read(NamedTuple):
+    """What one read by the host has shown of the lists and of the mask's tables."""
+
+    blocks: BlockMap | None
+    intervals: Intervals | None
 
 
 class Facts:
     """Each is worked out when a route first asks, as some take a proof or a read by the host.
 
-    In a converter, `call` holds fake tensors and SymInts. `reader` is None if the host may not read
-    the device.
+    In a converter, `call` holds fake tensors and SymInts.
     """
 
     def __init__(
-        self, call: AttentionCall, mark: Mark, under_ge: bool, reader: Renderer | None
+        self, call: AttentionCall, mark: Mark, under_ge: bool, may_read_host: bool, memo: Memo
     ) -> None:
-        self.call, self.under_ge = call, under_ge
-        self._mark, self._reader = mark, reader
-        self._mask = lower(call.program, clamps=reader is None).mask
+        self.call, self.under_ge, self.may_read_host = call, under_ge, may_read_host
+        self._mark, self._memo = mark, memo
+        self.mods = lower(call.program, not may_read_host, Safe.of(call.captures, call.extents))
 
     @functools.cached_property
     def affine(self) -> Affine | None:
         """None unless the score mod is the score times a number, plus a bias."""
         return affine_form(self.call.program.score, self.call.captures)
 
-    @functools.cached_property
+    @property
     def blocks(self) -> BlockMap | None:
         """The block lists on the host, if there are any and it may read them."""
-        return read_lists(self.call.lists) if self.call.lists and self._reader else None
+        return self._read().blocks if self.call.lists else None
 
-    @functools.cached_property
+    @property
+    def intervals(self) -> Intervals | None:
+        """What mask and lists together show, if it is one run of keys for each query."""
+        return self._read().intervals if self._band is None else None
+
+    @property
     def bands(self) -> list[Band] | None:
         """What mask and lists together show: one band for all batch entries, or one for each."""
-        bands = self._bands_of_mask()
-        if bands is None or self.call.lists is None:
-            return bands
-        if self.blocks is not None:
-            return bands if lists_follow(self.blocks, bands) else None
-        made_from = band_at_all_lengths(self._mask, self.call.captures.ints)
-        return bands if made_from is not None and made_from == self._mark else None
+        return self._memo.get("bands", self._find_bands)
+
+    @property
+    def needs_lists(self) -> bool:
+        """A band or a run is only proved if the lists add nothing to the mask mod."""
+        return self.call.lists is not None and self.bands is None and self.intervals is None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is proved that no query sees a key after its own position."""
+        return self._memo.get("is_causal", self._find_causal)
 
     @functools.cached_property
-    def mask_differs_by_head(self) -> bool:
-        mask, lists = self._mask, self.call.lists
-        if mask is not None and "head" in _operations_behind(mask, [mask.result]):
-            return True
-        if lists is None or self.bands is not None:
-            return False
-        return any(counts.dim() > 1 and counts.shape[-2] != 1 for counts, _ in lists.pairs())
+    def mask_varies_with(self) -> frozenset[str]:
+        found = set(self.mods.mask.varies_with if self.mods.mask else ())
+        if self.call.lists and self.needs_lists:
+            for counts, _ in self.call.lists.pairs():
+                sizes = zip(("head", "batch"), reversed(counts.shape[:-1]), strict=False)
+                found |= {name for name, size in sizes if size != 1}
+        return frozenset(found)
 
     @functools.cached_property
     def folds_batch(self) -> bool:
@@ -78,40 +95,71 @@ class Facts:
         query_rows, key_rows = (tensor.shape[1] * tensor.shape[2] for tensor in (query, key))
         return shares_keys(query, key) and bool(key_rows > _KEYS_COPIED_PER_QUERY * query_rows)
 
-    def _bands_of_mask(self) -> list[Band] | None:
-        mask, ints = self._mask, tuple(self.call.captures.ints)
-        if mask is None:
-            return [Band()]
-        _, _, queries, keys = self.call.extents
-        if not all(isinstance(number, int) for number in (*ints, queries, keys)):
-            band = prove_band(mask, ints, queries, keys, {})
-            return None if band is None else [band]
-        readings: list[_Reading] = [()]
+    @functools.cached_property
+    def _band(self) -> Band | None:
+        """What the graph of the mask mod proves alone."""
+        if (mask := self.mods.mask) is None:
+            return Band()
+        ints, (_, _, queries, keys) = tuple(self.call.captures.ints), self.call.extents
+        is_fixed = all(isinstance(number, int) for number in (*ints, queries, keys))
+        return (_prove_for_numbers if is_fixed else prove_band)(mask, ints, queries, keys)
+
+    def _find_bands(self) -> list[Band] | None:
+        if (band := self._band) is None:
+            intervals = self.intervals
+            return None if intervals is None else as_bands(intervals, self.call.extents[3])
+        if self.call.lists is None:
+            return [band]
+        if self.blocks is not None:
+            return [band] if lists_follow(self.blocks, [band]) else None
+        made_from = band_at_all_lengths(self.mods.mask, self.call.captures.ints)
+        return [band] if made_from is not None and made_from == self._mark else None
+
+    def _find_causal(self) -> bool:
+        if self.bands is not None:
+            return all(band.is_causal for band in self.bands)
+        if (intervals := self.intervals) is not None:
+            rows = torch.arange(self.call.extents[2], device="cpu")
+            return bool((intervals.stop <= rows + 1).all())
+        lists, mask = self.call.lists, self.mods.mask
+        if lists and len(lists.pairs()) > 1 and (not self.blocks or fills_later_keys(self.blocks)):
+            return False
+        return mask is not None and hides_later_keys(
+            mask, self.call.captures.ints, *self.call.extents[2:]
+        )
+
+    def _read(self) -> _Read:
+        if not self.may_read_host:
+            return _Read(blocks=None, intervals=None)
+        return self._memo.get("read", self._read_once)
+
+    def _read_once(self) -> _Read:
+        mask, lists, captures = self.mods.mask, self.call.lists, self.call.captures
+        batches, _, queries, keys = self.call.extents
+        slots = self._tables_worth_reading()
+        tables = [captures.tensors[slot] for slot in slots or ()]
+        read = on_host([*tables, *(lists.tensors if lists else ())])
+        blocks = intervals = None
+        if lists:
+            lists = BlockLists(lists.grid, tuple(read[len(tables) :]))
+            check_list_values(lists)
+            blocks = BlockMap.of(lists)
+        if mask is not None and slots is not None:
+            by_slot = dict(zip(slots, read, strict=False))
+            tensors = [by_slot.get(slot, tensor) for slot, tensor in enumerate(captures.tensors)]
+            here = Captures(tensors, captures.ints, captures.floats)
+            intervals = prove_intervals(mask, here, batches, queries, keys)
+        if blocks and intervals and not lists_follow_intervals(blocks, intervals):
+            intervals = None
+        return _Read(blocks=blocks, intervals=intervals)
+
+    def _tables_worth_reading(self) -> list[int] | None:
+        """Their positions among the captures. None if the proof of intervals is not to be tried."""
+        mask, (batches, _, queries, keys) = self.mods.mask, self.call.extents
         # With one query the mask is a single row, which costs less than a wait for the device.
-        if self._reader is not None and queries > 1:
-            readings = _read_loads(mask, self._reader, self.call.extents[0])
-        proofs = [_prove_for_numbers(mask, ints, queries, keys, reading) for reading in readings]
-        bands = [band for band in proofs if band is not None]
-        if len(bands) < len(proofs):
+        if mask is None or self._band is not None or queries == 1 or not may_be_intervals(mask):
             return None
-        return bands[:1] if len(set(bands)) == 1 else bands
-
-
-def _operations_behind(mask: LoweredMod, outputs: list[int]) -> set[str]:
-    return {mask.nodes[position].op for position in needed_for(mask.nodes, outputs)}
-
-
-def _read_loads(mask: LoweredMod, reader: Renderer, batches: int) -> list[_Reading]:
-    """For each batch entry, what the mask looks up, if no lookup depends on head, query or key."""
-    loads = [position for position, node in enumerate(mask.nodes) if node.op == "load"]
-    wanted = [*loads, *(check.failed for check in mask.checks)]
-    if not loads or _operations_behind(mask, wanted) & {"head", "q_idx", "kv_idx"}:
-        return [()]
-    if any(mask.nodes[load].dtype in FLOATS for load in loads):
-        return [()]
-    batch = reader.target.arange(0, batches)
-    values = reader.evaluate(mask.nodes, wanted, {"batch": batch})
-    rows = torch.stack([value.long().expand(batch.shape) for value in values], 1).tolist()
-    if any(any(row[len(loads) :]) for row in rows):
-        return [()]  # A lookup is out of range. Evaluating the mask will say where.
-    return [tuple(zip(loads, row, strict=False)) for row in rows]
+        slots = sorted({node.attr for node in mask.nodes if node.op == "load"})
+        sizes = [self.call.captures.tensors[slot].numel() for slot in slots]
+        positions = (batches if "batch" in mask.varies_with else 1) * max(queries, keys)
+        return slots if max([positions, *sizes]) <= _MAX_ON_HOST else None

@@ -17,11 +17,19 @@ from torch_npu_ext.meta.attention.flex_attention import (
 )
 from torch_npu_ext.meta.attention.hints import ALL_PARTIAL, Hints
 from torch_npu_ext.meta.attention.routes import Job
-from torch_npu_ext.npu import strips
+from torch_npu_ext.mods.graph import Graph
+from torch_npu_ext.npu import budget
 from torch_npu_ext.npu.facts import Facts
+from torch_npu_ext.npu.memo import Memo
 from torch_npu_ext.npu.pairs import Pairs, Span, Strip
 from torch_npu_ext.npu.renderer import Renderer
-from torch_npu_ext.npu.targets.interface import Array, Target
+from torch_npu_ext.npu.targets.interface import Array, Target, is_static
+
+# Each strip adds its own nodes to a GE graph, and GE's compile time grows with them.
+MAX_GE_STRIPS = 16
+_FEWEST_ROWS = 128
+# Takes a mod's graph, and whether the block lists belong to it.
+Remember = Callable[[Graph | None, bool], Memo]
 
 
 class RowResults(NamedTuple):
@@ -58,32 +66,76 @@ class NpuJob(Job):
         hints: Hints,
         under_ge: bool,
         may_read_host: bool,
+        requested: str,
+        remember: Remember | None = None,
     ) -> None:
+        """`requested` names a route. Without `remember`, nothing outlasts the job."""
         if hints.mark == ALL_PARTIAL:
             known, call = known._replace(lists=None), call._replace(lists=None)
         super().__init__(call)
         self.target, self.dtype = target, compute_dtype(call.query.dtype)
         self.has_lse_gradient = not hints.no_lse_grad  # It means nothing in forward.
         self._renderer = Renderer(call.captures, known.query.device, target, call.extents)
-        self._may_read_host = may_read_host
-        self.facts = Facts(known, hints.mark, under_ge, self._renderer if may_read_host else None)
+        self.requested, self._remember = requested, remember
+        self.memo = self._memo_of(known.program.mask, known.lists is not None)
+        self.facts = Facts(known, hints.mark, under_ge, may_read_host, self.memo)
+
+    def _memo_of(self, graph: Graph | None, with_lists: bool) -> Memo:
+        if self._remember is None or (graph is None and not with_lists):
+            return Memo()
+        return self._remember(graph, with_lists)
+
+    @functools.cached_property
+    def score_memo(self) -> Memo:
+        return self._memo_of(self.call.program.score, with_lists=False)
+
+    def keep_memos_for(self, holder: object) -> None:
+        self.memo.keep_for(holder)
+        if "score_memo" in vars(self):
+            self.score_memo.keep_for(holder)
 
     @functools.cached_property
     def pairs(self) -> Pairs:
-        # A band is only proved if the lists add nothing to the mask mod, so they can be left out.
-        lists = self.call.lists if self.facts.bands is None else None
-        return Pairs(
-            self._renderer, self.call.program, self.call.extents, lists, checked=self._may_read_host
-        )
+        facts = self.facts
+        lists = self.call.lists if facts.needs_lists else None
+        return Pairs(self._renderer, facts.mods, self.call.extents, lists, facts.may_read_host)
 
     def whole(self) -> Strip:
         _, _, queries, keys = self.call.extents
         return Strip(queries=Span(0, queries), keys=(Span(0, keys),))
 
-    def strips(self, per_head: bool) -> list[Strip]:
-        """`per_head` says whether the temporaries have a matrix for each head."""
-        batches, heads, _, _ = self.call.extents
-        return strips.cut(self.pairs, self.facts, planes=batches * heads if per_head else batches)
+    @property
+    def mask_bytes_per_pair(self) -> int:
+        """Of the largest temporary while the mask is evaluated. All sizes must be static."""
+        extents = self.call.extents
+        of_mod = budget.bytes_per_pair(self.facts.mods.mask, extents)
+        return int(max(of_mod, budget.planes(self.facts.mask_varies_with, extents)))
+
+    def visible(self, strip: Strip) -> Array | None:
+        """The mask over the strip, or None if it hides nothing.
+
+        It is evaluated in pieces, since its integers may take eight times the memory of its result.
+        """
+        pairs, (start, length) = self.pairs, strip.queries
+        if pairs.mask_mod is None and pairs.lists is None:
+            return None
+        if not is_static(*self.call.extents):
+            return pairs.visible(pairs.indices(strip))
+        keys = strip.shape[1]
+        height = max(budget.budget_bytes() // (self.mask_bytes_per_pair * keys), _FEWEST_ROWS)
+        if self.facts.under_ge:
+            height = max(height, -(-self.call.extents[2] // MAX_GE_STRIPS))
+        if height >= length or not ("q_idx" in self.facts.mask_varies_with or pairs.lists):
+            return pairs.visible(pairs.indices(strip))
+        spans = [Span(start + at, min(height, length - at)) for at in range(0, length, height)]
+        return self.target.cat(
+            [pairs.visible(pairs.indices(Strip(s, strip.keys))) for s in spans], 2
+        )
+
+    def remembered_visible(self, strip: Strip) -> Array | None:
+        if not is_static(strip.pairs()):
+            return self.visible(strip)
+        return self.memo.get(("visible", strip), lambda: self.visible(strip))
 
     def count_pairs(self, parts: Iterable[Strip]) -> int:
         batches, heads, _, _ = self.call.extents

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 
 from torch_npu_ext.meta.attention.block_lists import BlockLists
-from torch_npu_ext.mods.graph import Program
-from torch_npu_ext.mods.lowering import LoweredMod, lower
+from torch_npu_ext.mods.lowering import LoweredMod, LoweredProgram
 from torch_npu_ext.mods.operations import INDICES
 from torch_npu_ext.npu.renderer import Renderer
-from torch_npu_ext.npu.targets.interface import Array, Size
+from torch_npu_ext.npu.targets.interface import Array, Size, is_one
 from torch_npu_ext.portable.mod_values import evaluate_checked
 
 
@@ -27,8 +26,13 @@ class Strip(NamedTuple):
     queries: Span
     keys: tuple[Span, ...]
 
+    @property
+    def shape(self) -> tuple[Size, Size]:
+        first, *others = [span.length for span in self.keys] or [0]
+        return self.queries.length, sum(others, first)
+
     def pairs(self) -> Size:
-        return self.queries.length * sum(span.length for span in self.keys)
+        return math.prod(self.shape)
 
 
 class Pairs:
@@ -37,14 +41,14 @@ class Pairs:
     def __init__(
         self,
         renderer: Renderer,
-        program: Program,
+        mods: LoweredProgram,
         extents: Sequence[Size],
         lists: BlockLists | None,
         checked: bool,
     ) -> None:
         self.renderer, self.target, self.captures = renderer, renderer.target, renderer.captures
         self.extents, self.lists, self.checked = extents, lists, checked
-        self.score_mod, self.mask_mod = lower(program, clamps=not checked)
+        self.score_mod, self.mask_mod = mods
 
     def indices(self, strip: Strip) -> dict[str, Array]:
         """The mods' arguments, shaped to broadcast to [batches, heads, queries, keys]."""
@@ -62,36 +66,36 @@ class Pairs:
 
     def evaluate(self, mod: LoweredMod, inputs: Mapping[str, Array], counts: Array | None) -> Array:
         """The mod's value, with four dimensions. Faults matter only where `counts`."""
-        if self.checked and self._may_fault(mod):
+        if self.checked and mod.checks:
             result = evaluate_checked(self.renderer, mod, inputs, counts)
         else:
             (result,) = self.renderer.evaluate(mod.nodes, [mod.result], inputs)
         return result if result.shape else result.reshape(1, 1, 1, 1)
 
-    def _may_fault(self, mod: LoweredMod) -> bool:
-        """The usual lookup, by a plain index into a long enough tensor, needs no host read."""
-        extents = dict(zip(INDICES, self.extents, strict=True))
-        return any(
-            check.tensor is None
-            or extents.get(mod.nodes[check.operand].op, math.inf)
-            > self.captures.tensors[check.tensor].shape[check.dim]
-            for check in mod.checks
-        )
-
     def visible(self, indices: Mapping[str, Array]) -> Array | None:
         """Which pairs are visible, or None if all are."""
         if self.lists is None:
             return self.evaluate(self.mask_mod, indices, None) if self.mask_mod else None
-        rows = indices["q_idx"].flatten() // self.lists.grid.q_block
-        columns = indices["kv_idx"].flatten() // self.lists.grid.kv_block
-        partial, *full = (
-            blocks.index_select(2, rows).index_select(3, columns) for blocks in self._listed
-        )
+        rows = indices["q_idx"] // self.lists.grid.q_block
+        columns = indices["kv_idx"] // self.lists.grid.kv_block
+        partial, *full = (self._by_pair(blocks, indices, rows, columns) for blocks in self._listed)
         if self.mask_mod:
             # A block that is in both lists is full.
             partial = partial & ~full[0] if full and self.checked else partial
             partial = partial & self.evaluate(self.mask_mod, indices, partial)
         return partial | full[0] if full else partial
+
+    def _by_pair(
+        self, blocks: Array, indices: Mapping[str, Array], rows: Array, columns: Array
+    ) -> Array:
+        if is_one(rows.shape[0]):
+            return blocks.index_select(2, rows.flatten()).index_select(3, columns.flatten())
+        # Each entry of the batch has positions of its own, so they do not form a grid.
+        batch, head = (
+            indices[name] if size > 1 else self.target.scalar(0, torch.int64)
+            for name, size in zip(INDICES, blocks.shape[:2], strict=False)
+        )
+        return self.target.lookup(blocks, [batch, head, rows, columns])
 
     @functools.cached_property
     def _listed(self) -> list[Array]:

@@ -55,6 +55,10 @@ class Renderer(TorchRenderer):
             return target.apply(node.op, *(arg.to(torch.int32) for arg in args)).to(dtype)
         if args:
             return target.apply(node.op, *args)
+        number = self._number(node)
+        # Each scalar is a launch, so equal ones share it. Their text tells 0.0 from -0.0.
+        if isinstance(number, (int, float)):
+            node = Node("constant", node.dtype, attr=repr(number))
         if node not in self._numbers:
-            self._numbers[node] = target.scalar(self._number(node), dtype)
+            self._numbers[node] = target.scalar(number, dtype)
         return self._numbers[node]

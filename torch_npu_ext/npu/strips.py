@@ -1,50 +1,50 @@
 """Cuts a call into strips of queries, each with only the keys that it may see."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from torch_npu_ext.mods.bands import Band
-from torch_npu_ext.npu.facts import Facts
-from torch_npu_ext.npu.pairs import Pairs, Span, Strip
-from torch_npu_ext.npu.targets.interface import is_static
-from torch_npu_ext.portable.tiles import BlockMap
-
-BLOCK = 128
-# The size of one temporary. A strip exceeds it only to keep BLOCK rows, so memory stays linear in
-# the length.
-ELEMENTS_PER_STRIP = 1 << 22
-# Each strip adds its own nodes to a GE graph, and GE's compile time grows with them.
-MAX_GE_STRIPS = 16
-# Two strips become one if that computes at most this many times their pairs.
-_MERGED_EXCESS = 1.25
-# Lists with larger blocks than this say too little, so the mask itself is asked what it hides.
-_COARSE_BLOCK = 512
+from torch_npu_ext.npu.budget import budget_bytes
+from torch_npu_ext.npu.job import MAX_GE_STRIPS, NpuJob
+from torch_npu_ext.npu.occupancy import BLOCK, occupancy
+from torch_npu_ext.npu.pairs import Span, Strip
+from torch_npu_ext.npu.targets.interface import Size, is_static
 
 
-def cut(pairs: Pairs, facts: Facts, planes: int) -> list[Strip]:
-    """`planes` is the number of [queries, keys] matrices in a temporary."""
-    _, _, queries, keys = pairs.extents
-    bands, blocks, everything = facts.bands, facts.blocks, (Span(0, keys),)
-    if not is_static(planes, queries, keys):
-        return [Strip(Span(0, queries), everything)]
+def cut(job: NpuJob, bytes_per_pair: Size, pairs_per_strip: float = math.inf) -> list[Strip]:
+    """As few strips as the budget allows, or more where each saves `pairs_per_strip` pairs.
+
+    A strip exceeds the budget only to keep BLOCK rows, so memory stays linear in the length.
+    """
+    if not is_static(bytes_per_pair, *job.call.extents[2:]):
+        return [job.whole()]
+    most = budget_bytes() // bytes_per_pair
+    return job.memo.get(("strips", most, pairs_per_strip), lambda: _cut(job, most, pairs_per_strip))
+
+
+def _cut(job: NpuJob, most_pairs: int, pairs_per_strip: float) -> list[Strip]:
+    _, _, queries, keys = job.call.extents
     height = BLOCK
-    if facts.under_ge:
+    if job.facts.under_ge:
         height *= -(-queries // (BLOCK * MAX_GE_STRIPS))
     rows = [Span(start, min(height, queries - start)) for start in range(0, queries, height)]
-
+    bands = job.facts.bands
+    may_be_several = len(rows) > 1 and queries * keys > min(most_pairs, pairs_per_strip)
     if bands and all(bound is None or is_static(bound) for band in bands for bound in band):
         strips = [Strip(span, _keys_in_bands(span, bands, keys)) for span in rows]
-    elif blocks:
-        strips = [Strip(span, _keys_in_lists(span, blocks)) for span in rows]
+    elif not job.facts.under_ge and (seen := occupancy(job, may_be_several)) is not None:
+        strips = list(map(Strip, rows, _keys_in_blocks(seen.any(0), keys)))
     else:
-        strips = [Strip(span, everything) for span in rows]
-    is_coarse = not bands and (
-        blocks is None or max(blocks.grid.q_block, blocks.grid.kv_block) > _COARSE_BLOCK
-    )
-    if is_coarse and pairs.checked and pairs.mask_mod and len(strips) > 1:
-        strips = _scanned(pairs, strips)
-    return _merged(strips, planes)
+        strips = [Strip(span, (Span(0, keys),)) for span in rows]
+    strips = _merged(strips, most_pairs, pairs_per_strip)
+    # Picking keys copies them, which for a single strip only pays if most are left behind.
+    fits_whole = len(rows) == 1 or queries * keys <= most_pairs
+    if len(strips) == 1 and fits_whole and 2 * strips[0].pairs() > queries * keys:
+        return [job.whole()]
+    return strips
 
 
 def _union(spans: Iterable[Span]) -> tuple[Span, ...]:
@@ -66,41 +66,23 @@ def _keys_in_bands(queries: Span, bands: Sequence[Band], keys: int) -> tuple[Spa
     return _union(spans)
 
 
-def _keys_in_lists(queries: Span, blocks: BlockMap) -> tuple[Span, ...]:
-    runs = blocks.listed_keys(slice(queries.start, sum(queries)))
-    return tuple(Span(run.start, run.stop - run.start) for run in runs)
+def _keys_in_blocks(seen: Tensor, keys: int) -> list[tuple[Span, ...]]:
+    """For each row of blocks, its runs of keys."""
+    runs: list[list[Span]] = [[] for _ in seen]
+    edges = torch.nn.functional.pad(seen, (1, 1)).diff().nonzero().tolist()
+    for (row, first), (_, stop) in zip(edges[::2], edges[1::2], strict=True):
+        runs[row].append(Span(first * BLOCK, min(stop * BLOCK, keys) - first * BLOCK))
+    return list(map(tuple, runs))
 
 
-def _scanned(pairs: Pairs, strips: list[Strip]) -> list[Strip]:
-    """Evaluates the mask, and reads which blocks of keys each strip sees with one host read."""
-    keys = pairs.extents[3]
-    columns = -(-keys // BLOCK)
-    counts = []
-    for strip in strips:
-        if not strip.keys:
-            counts.append(pairs.target.full((columns,), 0, torch.float32))
-            continue
-        indices = pairs.indices(strip)
-        visible, positions = pairs.visible(indices), indices["kv_idx"].flatten()
-        assert visible is not None
-        seen = visible.flatten(0, 2).any(0).expand(positions.shape).float()
-        counts.append(pairs.target.segment_sum(seen, positions // BLOCK, columns))
-    blocks = [Span(start, min(BLOCK, keys - start)) for start in range(0, keys, BLOCK)]
-    return [
-        Strip(strip.queries, _union(span for span, n in zip(blocks, row, strict=True) if n))
-        for strip, row in zip(strips, torch.stack(counts).tolist(), strict=True)
-    ]
-
-
-def _merged(strips: list[Strip], planes: int) -> list[Strip]:
-    """Joins neighbours while that wastes little, since each strip costs several launches."""
+def _merged(strips: list[Strip], most_pairs: int, most_wasted: float) -> list[Strip]:
     merged, needed = [strips[0]], strips[0].pairs()
     for strip in strips[1:]:
         last = merged[-1]
         queries = Span(last.queries.start, last.queries.length + strip.queries.length)
         both = Strip(queries, _union([*last.keys, *strip.keys]))
         needed += strip.pairs()
-        if both.pairs() <= min(_MERGED_EXCESS * needed, ELEMENTS_PER_STRIP // planes):
+        if both.pairs() <= min(most_pairs, needed + most_wasted):
             merged[-1] = both
         else:
             merged.append(strip)

@@ -4,23 +4,36 @@ import torch
 
 from torch_npu_ext.meta.attention.flex_attention import Upstream, shares_keys
 from torch_npu_ext.meta.attention.routes import Obstacle
+from torch_npu_ext.npu import budget
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.shared_keys import fitted_to_batch, folded, unfolded
-from torch_npu_ext.npu.targets.interface import Array, Launch, Masking, is_one
+from torch_npu_ext.npu.targets.interface import (
+    STATISTIC_COLUMNS,
+    Array,
+    Launch,
+    Masking,
+    Size,
+    is_one,
+    is_static,
+)
 from torch_npu_ext.portable.tiles import grouped, ungrouped
 
 MAX_DEPTH = 512
 # This many more columns of the values carry the gradient of lse through the vendor's backward.
 LSE_COLUMNS = 16
-_MAX_HEADS, MAX_LENGTH, _MAX_BATCH = 256, 1 << 20, 2 << 20
-_STATISTIC_COLUMNS = 8
+_MAX_HEADS, MAX_LENGTH, MAX_BATCH = 256, 1 << 20, 2 << 20
 # In float16, a head's largest gradient is brought between these. The lower one is no higher, so
 # that a key which gathers the gradient of very many queries does not overflow.
 _SMALLEST_GRADIENT, _LARGEST_LSE_GRADIENT = 2.0**-6, 2.0**14
 # The vendor gives hidden pairs the lowest float32. A visible one must stay above that.
 _LOWEST_BIAS = -3.4028233e38
+_ABOVE_ALL_SCORES = 1e30
+
+
+def not_this_route(cause: str, reason: str) -> Obstacle:
+    return Obstacle(cause, reason, "Another fused route serves such calls.")
 
 
 def obstacle(facts: Facts) -> Obstacle | None:
@@ -35,9 +48,6 @@ def obstacle(facts: Facts) -> Obstacle | None:
         return Obstacle("dtype", "the vendor's op has no float64", "Convert the inputs to 16 bits.")
     if facts.under_ge and dtype is torch.float32:
         return Obstacle("dtype", "under GE the vendor's op has no float32", use_16_bits)
-    if facts.under_ge and affine.has_bias:
-        reason = "under GE the vendor's op would round the bias to 16 bits"
-        return Obstacle("bias", reason, "Run this call in eager or under Inductor.")
     if not 1e-30 < call.scale * affine.slope < 1e30:
         reason = f"the scores are scaled by {call.scale * affine.slope}, not by a positive number"
         return Obstacle("scale", reason, "Multiply the queries by that factor instead.")
@@ -47,7 +57,7 @@ def obstacle(facts: Facts) -> Obstacle | None:
         ("head_dim", call.query.shape[3], MAX_DEPTH),
         ("value's head_dim", call.value.shape[3], MAX_DEPTH),
         ("the head count", heads, _MAX_HEADS),
-        ("the batch size", batches, _MAX_BATCH),
+        ("the batch size", batches, MAX_BATCH),
         ("the query length", queries, MAX_LENGTH),
         ("the key length", keys, MAX_LENGTH),
     ):
@@ -61,27 +71,47 @@ def has_bias(facts: Facts) -> bool:
     return facts.affine is not None and facts.affine.has_bias
 
 
+def mask_bytes_per_pair(facts: Facts) -> Size:
+    """Of the mask that the op takes. One for each head must also be one for each batch entry."""
+    varies_with = facts.mask_varies_with
+    if "head" in varies_with or facts.folds_batch:
+        varies_with |= {"batch"}
+    return budget.planes(varies_with, facts.call.extents)
+
+
 def explicit_masking(job: NpuJob, strip: Strip) -> Masking:
-    """Evaluates the mask, and the score mod's bias, at every pair of the strip."""
-    pairs, (batches, heads, _, _) = job.pairs, job.call.extents
-    indices = pairs.indices(strip)
-    matrix = (indices["q_idx"].shape[2], indices["kv_idx"].shape[3])
-    visible, bias = pairs.visible(indices), None
-    if has_bias(job.facts):
-        assert pairs.score_mod is not None
-        zero = job.target.scalar(0.0, torch.float32)
-        bias = pairs.evaluate(pairs.score_mod, {**indices, "score": zero}, visible)
-        # What the op makes of an infinite bias is not documented, even at a hidden pair.
-        is_finite = bias != -torch.inf
-        visible = is_finite if visible is None else visible & is_finite
-        bias = bias.clamp_min(_LOWEST_BIAS).where(visible, 0)
-        bias = bias.expand(bias.shape[0], heads, *matrix)
+    """The mask at every pair of the strip."""
+    if not is_static(strip.pairs()):
+        return _hiding(job, strip, job.visible(strip))
+    name = ("masking", strip)
+    return job.memo.get(name, lambda: _hiding(job, strip, job.visible(strip)))
+
+
+def masking_with_bias(job: NpuJob, strip: Strip) -> Masking:
+    """The mask, and the score mod's bias, at every pair of the strip."""
+    pairs, heads = job.pairs, job.call.extents[1]
+    assert pairs.score_mod is not None
+    visible, zero = job.remembered_visible(strip), job.target.scalar(0.0, torch.float32)
+    bias = pairs.evaluate(pairs.score_mod, {**pairs.indices(strip), "score": zero}, visible)
+    # What the op makes of an infinite bias is not documented, even at a hidden pair.
+    is_finite = bias != -torch.inf
+    visible = is_finite if visible is None else visible & is_finite
+    bias = bias.clamp_min(_LOWEST_BIAS).where(visible, 0)
+    masking = _hiding(job, strip, visible, may_be_empty=True)
+    return masking._replace(bias=bias.expand(bias.shape[0], heads, *strip.shape))
+
+
+def _hiding(
+    job: NpuJob, strip: Strip, visible: Array | None, may_be_empty: bool = False
+) -> Masking:
     if visible is None:
         return Masking()
-    # A mask for each head must also be one for each batch entry.
-    planes = (visible.shape[0], 1) if is_one(visible.shape[1]) else (batches, heads)
-    hidden = (~visible).expand(*planes, *matrix)
-    return Masking(hidden=hidden, bias=bias, empty_rows=~visible.any(3, keepdim=True))
+    planes = (visible.shape[0], 1) if is_one(visible.shape[1]) else job.call.extents[:2]
+    hidden = (~visible).expand(*planes, *strip.shape).contiguous()
+    intervals = job.facts.intervals
+    if not may_be_empty and intervals is not None and intervals.sees.all():
+        return Masking(hidden=hidden)
+    return Masking(hidden=hidden, empty_rows=~visible.any(3, keepdim=True))
 
 
 def attend(job: NpuJob, strip: Strip, masking: Masking) -> RowResults:
@@ -174,15 +204,17 @@ def _launch_backward(
     row_max, row_sum = (column.reshape(*shape, 1) for column in (rows.row_max, rows.row_sum))
     grad_out = rows.grad_out.to(dtype)
     if (empty := masking.empty_rows) is not None:
-        # These statistics give each hidden pair the weight 0.
-        row_max, row_sum = row_max.masked_fill(empty, 0), row_sum.masked_fill(empty, 1)
+        # These statistics give each pair the weight 0. A packing leaves such rows some pairs that
+        # are not hidden, so there the maximum has to lie above any score.
+        above = 0 if masking.layout is None else _ABOVE_ALL_SCORES
+        row_max, row_sum = row_max.masked_fill(empty, above), row_sum.masked_fill(empty, 1)
         grad_out = grad_out.masked_fill(empty, 0)
     grad_query, grad_key, grad_value = job.target.attention_backward(
         fitted_to_batch(job.facts, launch),
         grad_out=folded(job.facts, _padded(job, grad_out, value_depth)),
         out=folded(job.facts, _padded(job, rows.out.to(dtype), value_depth)),
-        row_max=folded(job.facts, row_max.expand(*shape, _STATISTIC_COLUMNS)),
-        row_sum=folded(job.facts, row_sum.expand(*shape, _STATISTIC_COLUMNS)),
+        row_max=folded(job.facts, row_max.expand(*shape, STATISTIC_COLUMNS)),
+        row_sum=folded(job.facts, row_sum.expand(*shape, STATISTIC_COLUMNS)),
     )
     grad_query = unfolded(job.facts, grad_query, launch)
     if shares_keys(launch.query, launch.key) and not job.facts.folds_batch:

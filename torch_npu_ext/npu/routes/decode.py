@@ -7,12 +7,13 @@ import torch
 from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.meta.attention.flex_attention import Results
 from torch_npu_ext.meta.attention.routes import FUSED, Obstacle, Route
+from torch_npu_ext.npu import strips
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.shared_keys import with_keys_for_each_entry
-from torch_npu_ext.npu.targets.interface import Masking, is_static
+from torch_npu_ext.npu.targets.interface import Masking
 
 _MAX_GROUP, _MAX_BATCH, _MAX_KEYS = 64, 65536, 262144
 
@@ -39,33 +40,30 @@ def _own_obstacle(facts: Facts) -> Obstacle | None:
     call = facts.call
     batches, heads, queries, keys = call.extents
     depth = call.query.shape[3]
-    way_out = "Another fused route serves such calls."
     if not known_true(queries == 1):
-        return Obstacle("queries", "there is more than one query", way_out)
+        return vendor.not_this_route("queries", "there is more than one query")
     if vendor.has_bias(facts):
-        return Obstacle("bias", "score_mod adds a bias", way_out)
-    if facts.mask_differs_by_head:
-        return Obstacle("mask", "the mask may differ between heads", way_out)
+        return vendor.not_this_route("bias", "score_mod adds a bias")
+    if "head" in facts.mask_varies_with:
+        return vendor.not_this_route("mask", "the mask may differ between heads")
     if call.query.dtype is torch.float32:
-        return Obstacle("dtype", "the inference op has no float32", way_out)
+        return vendor.not_this_route("dtype", "the inference op has no float32")
     if depth != call.value.shape[3] or depth % 16:
-        return Obstacle("size", "the head dims are not one multiple of 16", way_out)
+        return vendor.not_this_route("size", "the head dims are not one multiple of 16")
     if heads > _MAX_GROUP * call.key.shape[1] or batches > _MAX_BATCH or keys > _MAX_KEYS:
         reason = (
             f"the inference op takes at most {_MAX_GROUP} heads for each key head, "
             f"{_MAX_BATCH} batch entries and {_MAX_KEYS} keys"
         )
-        return Obstacle("size", reason, way_out)
+        return vendor.not_this_route("size", reason)
     return None
 
 
 def _strip(job: NpuJob, plan: DecodePlan) -> Strip:
-    whole = job.whole()
     if not plan.has_mask:
-        return whole
-    (seen,) = job.strips(per_head=False)
-    # Picking keys out of a cache copies them, which only pays if most are left behind.
-    return whole if is_static(whole.pairs()) and 2 * seen.pairs() > whole.pairs() else seen
+        return job.whole()
+    (seen,) = strips.cut(job, vendor.mask_bytes_per_pair(job.facts))
+    return seen
 
 
 def forward(job: NpuJob, plan: DecodePlan) -> Results:

@@ -11,15 +11,26 @@ import torch
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import LEARNED, PORTABLE, PYTHON_MOD, ROW_MAX, Plan, Route
 from torch_npu_ext.mods.derivatives import differentiate
+from torch_npu_ext.npu import budget, prices, strips
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.targets.interface import Array, is_static
 from torch_npu_ext.portable.mod_values import through_score_mod
 from torch_npu_ext.portable.tiles import per_head_product, per_key_product, row_terms, shift_for
 
+# For both ways: the launches of one strip, and how often they read or write each score.
+_LAUNCHES_PER_STRIP, _PASSES = 70, 50
+# The prices are rough, so a strip is only split where that saves several times what it costs.
+_MARGIN = 4
+
 
 def _strips(job: NpuJob) -> list[Strip]:
-    return job.strips(per_head=True)
+    if not is_static(*job.call.extents):
+        return [job.whole()]
+    scores = math.prod(job.call.extents[:2]) * job.dtype.itemsize
+    width = max(scores, budget.bytes_per_pair(job.facts.mods.score, job.call.extents))
+    worth = _MARGIN * _LAUNCHES_PER_STRIP * prices.LAUNCH / prices.traffic(_PASSES * scores)
+    return strips.cut(job, width, pairs_per_strip=worth)
 
 
 def _operands(job: NpuJob, strip: Strip) -> tuple[Array, Array, Array]:
@@ -30,9 +41,8 @@ def _operands(job: NpuJob, strip: Strip) -> tuple[Array, Array, Array]:
     return queries, keys, values
 
 
-def _modified(job: NpuJob, scores: Array, indices: Mapping[str, Array]) -> Array:
-    pairs = job.pairs
-    visible = pairs.visible(indices)
+def _modified(job: NpuJob, strip: Strip, scores: Array, indices: Mapping[str, Array]) -> Array:
+    pairs, visible = job.pairs, job.remembered_visible(strip)
     if pairs.score_mod:
         result = pairs.evaluate(pairs.score_mod, {**indices, "score": scores}, visible)
         scores = result.expand(*scores.shape)
@@ -42,7 +52,7 @@ def _modified(job: NpuJob, scores: Array, indices: Mapping[str, Array]) -> Array
 def forward(job: NpuJob, plan: Plan) -> Results:
     def attend(strip: Strip) -> RowResults:
         queries, keys, values = _operands(job, strip)
-        scores = _modified(job, per_head_product(queries, keys.mT), job.pairs.indices(strip))
+        scores = _modified(job, strip, per_head_product(queries, keys.mT), job.pairs.indices(strip))
         row_max = scores.amax(3, keepdim=True)
         weights = (scores - shift_for(row_max)).exp()
         row_sum = weights.sum(3, keepdim=True)
@@ -65,7 +75,7 @@ def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gra
         shift, inverse_sum, delta = (term.reshape(*term.shape, 1) for term in row_terms(rows))
         grad_rows = rows.grad_out.to(job.dtype)
         scores = per_head_product(queries, keys.mT)
-        weights = (_modified(job, scores, indices) - shift).exp() * inverse_sum
+        weights = (_modified(job, strip, scores, indices) - shift).exp() * inverse_sum
         grad = (per_head_product(grad_rows, values.mT) - delta) * weights
         if gradient:
             inputs = {**indices, "score": scores, "grad": grad}

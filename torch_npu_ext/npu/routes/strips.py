@@ -1,34 +1,68 @@
-"""`fused_strips`: any mask and any bias, in a launch of the vendor's attention for each strip."""
+"""`fused_strips`: any mask and any bias, whole or in as few strips as the budget allows."""
+
+import torch
 
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import FUSED, ROW_MAX, Obstacle, Plan, Route
+from torch_npu_ext.npu import budget, prices, strips
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
+from torch_npu_ext.npu.targets.interface import Masking
+
+# For both ways: evaluating a strip's mask, picking its keys and adding up their gradients.
+_LAUNCHES_PER_STRIP = 40
 
 
 def plan(job: NpuJob) -> Plan | Obstacle:
     if obstacle := vendor.obstacle(job.facts):
         return obstacle
-    if vendor.has_bias(job.facts):
-        return Plan("the vendor's attention in float32, on strips of queries with their bias")
-    return Plan("the vendor's attention, on strips of queries with their mask")
+    has_bias = vendor.has_bias(job.facts)
+    if has_bias and job.facts.under_ge:
+        reason = "under GE the vendor's op would round the bias to 16 bits"
+        return Obstacle("bias", reason, "Run this call in eager or under Inductor.")
+    what = "bias, in float32" if has_bias else "mask"
+    if (count := len(_strips(job))) == 1:
+        return Plan(f"one launch of the vendor's attention, with the whole {what}")
+    return Plan(f"the vendor's attention on {count} strips of queries, each with its {what}")
 
 
 def _strips(job: NpuJob) -> list[Strip]:
-    return job.strips(per_head=job.facts.mask_differs_by_head or vendor.has_bias(job.facts))
+    facts, extents = job.facts, job.call.extents
+    width = vendor.mask_bytes_per_pair(facts)
+    if facts.mods.score and vendor.has_bias(facts):
+        # The op takes a bias for each head. Pairs that it hides give the mask that many planes too.
+        varies_with = facts.mods.score.varies_with | facts.mask_varies_with | {"head"}
+        varies_with |= {"batch"} if facts.folds_batch else set()
+        width = max(
+            torch.float32.itemsize * budget.planes(varies_with, extents),
+            budget.planes(varies_with | {"batch"}, extents),
+            budget.bytes_per_pair(facts.mods.score, extents),
+        )
+    return strips.cut(job, width)
+
+
+def _masking(job: NpuJob, strip: Strip) -> Masking:
+    masking = vendor.masking_with_bias if vendor.has_bias(job.facts) else vendor.explicit_masking
+    return masking(job, strip)
+
+
+def price(job: NpuJob) -> float:
+    parts = _strips(job)
+    attention = prices.masked_attention(job.count_pairs(parts), job.call.query.shape[3], len(parts))
+    return attention + (len(parts) - 1) * _LAUNCHES_PER_STRIP * prices.LAUNCH
 
 
 def forward(job: NpuJob, plan: Plan) -> Results:
     def attend(strip: Strip) -> RowResults:
-        return vendor.attend(job, strip, vendor.explicit_masking(job, strip))
+        return vendor.attend(job, strip, _masking(job, strip))
 
     return job.forward(_strips(job), attend)
 
 
 def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gradients:
     def pull_back(strip: Strip) -> StripGradients:
-        return vendor.pull_back(job, strip, vendor.explicit_masking(job, strip), upstream)
+        return vendor.pull_back(job, strip, _masking(job, strip), upstream)
 
     return job.backward(_strips(job), pull_back, wanted)
 

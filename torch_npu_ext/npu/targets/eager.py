@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
-from torch_npu_ext.npu.chips import training_ops
-from torch_npu_ext.npu.targets.interface import Launch, build_compressed_mask
+from torch_npu_ext.npu.chips import TrainingOps, training_ops
+from torch_npu_ext.npu.targets.interface import SLOPES, Launch, build_compressed_mask
 
 _compressed_masks: dict[tuple[torch.device, Any, bool], Tensor] = {}
 
@@ -16,6 +16,14 @@ _compressed_masks: dict[tuple[torch.device, Any, bool], Tensor] = {}
 def is_capturing() -> bool:
     """Whether an aclgraph is recording the current stream."""
     return bool(torch.get_device_module("npu").is_current_stream_capturing())
+
+
+def stream_of(device: torch.device) -> int:
+    """Kept tensors are kept for each stream, so that no launch can overtake those that build them.
+
+    Reading the stream's handle, or hashing the stream, would wait for torch_npu's queue to empty.
+    """
+    return int(torch.get_device_module("npu").current_stream(device).stream_id)
 
 
 class EagerTarget:
@@ -64,10 +72,7 @@ class EagerTarget:
         return total
 
     def compressed_mask(self, with_prefix: bool) -> Tensor:
-        # One for each stream, so that no launch can overtake those that build it. Reading the
-        # stream's handle, or hashing the stream, would wait for torch_npu's queue to empty.
-        stream = torch.get_device_module("npu").current_stream(self._device).stream_id
-        key = (self._device, stream, with_prefix)
+        key = (self._device, stream_of(self._device), with_prefix)
         if key in _compressed_masks:
             return _compressed_masks[key]
         mask: Tensor = build_compressed_mask(self, with_prefix)
@@ -76,17 +81,30 @@ class EagerTarget:
             _compressed_masks[key] = mask
         return mask
 
+    def _ops(self, launch: Launch) -> TrainingOps:
+        ops, masking = torch.ops.npu, launch.masking
+        if masking.slopes is not None:
+            return TrainingOps(ops.npu_fusion_attention_v2, ops.npu_fusion_attention_grad_v2)
+        if masking.layout is not None:  # Every chip has these, and they take lengths as lists.
+            return TrainingOps(ops.npu_fusion_attention, ops.npu_fusion_attention_grad)
+        return training_ops(self._device)
+
     def attention(self, launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
-        results = training_ops(self._device).forward(
-            *launch.qkv, scale=launch.scale, **_settings(launch)
+        out, row_max, row_sum, *_ = self._ops(launch).forward(
+            *_operands(launch), scale=launch.scale, **_settings(launch)
         )
-        return results[0], results[1], results[2]
+        if (layout := launch.masking.layout) is None:
+            return out, row_max, row_sum
+        return layout.queries_out(out), layout.statistic_out(row_max), layout.statistic_out(row_sum)
 
     def attention_backward(
         self, launch: Launch, grad_out: Tensor, out: Tensor, row_max: Tensor, row_sum: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        results = training_ops(self._device).backward(
-            *launch.qkv,
+        if (layout := launch.masking.layout) is not None:
+            grad_out, out = map(layout.queries_in, (grad_out, out))
+            row_max, row_sum = map(layout.statistic_in, (row_max, row_sum))
+        query, key, value, *_ = self._ops(launch).backward(
+            *_operands(launch),
             dy=grad_out,
             softmax_max=row_max.contiguous(),
             softmax_sum=row_sum.contiguous(),
@@ -94,7 +112,10 @@ class EagerTarget:
             scale_value=launch.scale,
             **_settings(launch),
         )
-        return results[0], results[1], results[2]
+        if layout is None:
+            return query, key, value
+        key, value = map(layout.key_gradients_out, (key, value))
+        return layout.queries_out(query), key, value
 
     def decode(self, launch: Launch) -> tuple[Tensor, Tensor]:
         hidden = launch.masking.hidden
@@ -110,19 +131,28 @@ class EagerTarget:
         return out, lse
 
 
+def _operands(launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
+    if (layout := launch.masking.layout) is None:
+        return launch.qkv
+    return layout.queries_in(launch.query), layout.keys_in(launch.key), layout.keys_in(launch.value)
+
+
 def _settings(launch: Launch) -> dict[str, Any]:
     masking = launch.masking
     hidden, bias, prefixes = masking.hidden, masking.bias, masking.prefixes
     if prefixes is not None and len(prefixes) == 1:
         prefixes = list(prefixes) * launch.query.shape[0]
+    tokens = "tockens" if masking.slopes is None else "tokens"  # Only `_v2` spells it right.
     return {
         "head_num": launch.query.shape[1],
         "input_layout": "BNSD",
         "pse": None if bias is None else bias.contiguous(),
         "atten_mask": None if hidden is None else hidden.contiguous(),
         "sparse_mode": masking.sparse_mode,
-        "pre_tockens": masking.pre_tokens,
-        "next_tockens": masking.next_tokens,
+        f"pre_{tokens}": masking.pre_tokens,
+        f"next_{tokens}": masking.next_tokens,
         "prefix": prefixes,
         "inner_precise": launch.inner_precise,
+        **({} if masking.slopes is None else {"pse": masking.slopes, "pse_type": SLOPES}),
+        **({} if masking.layout is None else masking.layout.settings()),
     }

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from torch_npu_ext.compat.torchair import ge, ge_dtype
+from torch_npu_ext.compat.torchair import ge, ge_dtype, set_on_latest_node
 from torch_npu_ext.compat.tracing import fixed_value
 from torch_npu_ext.npu.targets.ge_array import GeArray, constant, entry, size_list
 from torch_npu_ext.npu.targets.ge_operations import OPERATIONS
 from torch_npu_ext.npu.targets.interface import (
+    SLOPES,
+    STATISTIC_COLUMNS,
     Array,
     Launch,
     Size,
@@ -116,8 +118,8 @@ class GeTarget:
         rows = launch.query.shape[:3]
         return (
             GeArray(out, (*rows, launch.value.shape[3]), launch.query.dtype),
-            GeArray(row_max, (*rows, 8), torch.float32),
-            GeArray(row_sum, (*rows, 8), torch.float32),
+            GeArray(row_max, (*rows, STATISTIC_COLUMNS), torch.float32),
+            GeArray(row_sum, (*rows, STATISTIC_COLUMNS), torch.float32),
         )
 
     def attention_backward(
@@ -140,13 +142,15 @@ class GeTarget:
     def _training_op(self, name: str, launch: Launch, **inputs: Any) -> Any:
         """The wrappers' defaults differ from eager's and from each other's, so all are set.
 
-        No route sends a bias here.
+        No route sends a bias or a layout here.
         """
         masking, prefix = launch.masking, None
         if masking.prefixes is not None:
             # There is only one, because a graph cannot read a prefix for each batch entry.
             prefix = self.full(launch.query.shape[:1], masking.prefixes[0], torch.int64).node
-        return _call(
+        if masking.slopes is not None:
+            inputs["pse_shift" if name.endswith("Grad") else "real_shift"] = masking.slopes.node
+        nodes = _call(
             name,
             *(operand.node for operand in launch.qkv),
             **inputs,
@@ -160,6 +164,9 @@ class GeTarget:
             next_tockens=masking.next_tokens,
             inner_precise=launch.inner_precise,
         )
+        if masking.slopes is not None:
+            set_on_latest_node("pse_type", SLOPES)  # The wrapper is older than this attribute.
+        return nodes
 
     def decode(self, launch: Launch) -> tuple[GeArray, GeArray]:
         query, key, value = launch.qkv

@@ -110,6 +110,9 @@ class GeArray:
             return self
         return GeArray(ge().Reshape(self.node, size_list(shape)), shape, self.dtype)
 
+    def contiguous(self) -> "GeArray":
+        return self
+
     def flatten(self) -> "GeArray":
         return self.reshape(math.prod(self.shape))
 

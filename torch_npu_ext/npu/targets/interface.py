@@ -12,6 +12,30 @@ import torch
 Array = Any
 Size = Any
 ANY_DISTANCE = 2**31 - 1
+STATISTIC_COLUMNS = 8
+# The vendor's values of sparse_mode.
+WHOLE_MASK, TOP_LEFT, BOTTOM_RIGHT, BAND, PREFIX = 0, 2, 3, 4, 6
+# The pse_type by which the vendor takes ALiBi's slopes in place of a bias.
+SLOPES = 2
+
+
+class Layout(Protocol):
+    """Rearranges `[B, H, length, X]` for one launch, and back. Only eager has layouts."""
+
+    def settings(self) -> dict[str, Any]:
+        """The op's arguments that describe the layout."""
+
+    def queries_in(self, rows: Array) -> Array: ...
+
+    def queries_out(self, rows: Array) -> Array: ...
+
+    def statistic_in(self, rows: Array) -> Array: ...
+
+    def statistic_out(self, rows: Array) -> Array: ...
+
+    def keys_in(self, rows: Array) -> Array: ...
+
+    def key_gradients_out(self, rows: Array) -> Array: ...
 
 
 class Masking(NamedTuple):
@@ -20,16 +44,20 @@ class Masking(NamedTuple):
     `prefixes` has one entry for the whole batch, or one for each batch entry. `empty_rows` marks
     the rows that see nothing, as `[..., rows, 1]`, and is None if there can be none. `extra_keys`
     is the difference of the two lengths, if a sparse mode was chosen for one value of it.
+    Each score loses its head's entry of `slopes` times its distance from the diagonal. `hidden` is
+    in the terms of `layout`, and `empty_rows` in those of the call.
     """
 
     hidden: Array | None = None
     bias: Array | None = None
-    sparse_mode: int = 0
+    sparse_mode: int = WHOLE_MASK
     pre_tokens: int = ANY_DISTANCE
     next_tokens: int = ANY_DISTANCE
     prefixes: Sequence[int] | None = None
     empty_rows: Array | None = None
     extra_keys: int | None = None
+    slopes: Array | None = None
+    layout: Layout | None = None
 
 
 class Launch(NamedTuple):
@@ -76,7 +104,7 @@ class Target(Protocol):
     def compressed_mask(self, with_prefix: bool) -> Array: ...
 
     def attention(self, launch: Launch) -> tuple[Array, Array, Array]:
-        """The output, and the rows' maxima and sums, each `[B, H, Sq, 8]`."""
+        """The output, and the rows' maxima and sums, which are the first column of each."""
 
     def attention_backward(
         self, launch: Launch, grad_out: Array, out: Array, row_max: Array, row_sum: Array
