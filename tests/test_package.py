@@ -71,11 +71,11 @@ def test_a_compiled_call_can_be_the_very_first(first_import, backend, tmp_path):
     assert run_python(code, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "right\n"
 
 
-# Each of the two that are left out has a test of its own.
+# Each of those that are left out has a test of its own.
 EXAMPLES = sorted(
     path
     for path in (ROOT / "examples").glob("*.py")
-    if path.stem not in ("afd_moe", "torchair_graph")
+    if path.stem not in ("afd_moe", "torchair_graph", "train_packed")
 )
 
 
@@ -87,6 +87,19 @@ def test_the_torchair_example_runs_on_a_fused_route(capsys):
     first, *_, last = capsys.readouterr().out.splitlines()
     assert first.startswith("route fused_band:")
     assert last == "The graph gives eager's output and gradients."
+
+
+@pytest.mark.npu
+@pytest.mark.simulator
+@pytest.mark.processes
+def test_the_trainer_gets_sdpas_losses_on_packed_sequences_in_one_launch_each_way(tmp_path):
+    example = ROOT / "examples" / "train_packed.py"
+    printed = run(sys.executable, "-m", "torch_npu_ext", "sim", example, cwd=tmp_path).stdout
+    assert printed.splitlines()[-3:] == [
+        "  19 launches of npu::npu_fusion_attention",  # 6 steps of 3 layers, and the trial
+        "  19 launches of npu::npu_fusion_attention_grad",
+        "The losses are SDPA's.",
+    ]
 
 
 @pytest.mark.processes

@@ -1,6 +1,7 @@
 """`demo --device npu`, `bench attention --device npu` and `doctor --check`."""
 
 import csv
+import functools
 import gc
 import json
 from importlib import metadata
@@ -13,11 +14,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from torch_npu_ext.attention.explanation import EAGER, MODES
 from torch_npu_ext.bench.attention import demo_npu, npu_cost
+from torch_npu_ext.bench.attention.npu_peers import PEERS
+from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.check import assumptions, device, outcome, routes
 from torch_npu_ext.cli.main import main
 from torch_npu_ext.ops.attention.routes import ROUTES
 from torch_npu_ext.sim import start
-from torch_npu_ext.sim.vendor import fusion_attention
+from torch_npu_ext.sim.vendor import fusion_attention, fusion_ops
 from torch_npu_ext.sim.vendor.dense_attention import DenseAttention
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("npu")]
@@ -115,6 +118,7 @@ def test_bench_counts_each_mode_and_gives_no_time():
         row
         for options in (("causal", *modes), ("alibi", "--mode", "torchair"))
         for row in json.loads(invoke(*BENCH, "--format", "json", "--variant", *options).stdout)
+        if row["implementation"] not in PEERS
     ]
     assert [(row["mode"], row["route"]) for row in rows] == [
         *((mode, "fused") for mode in MODES),
@@ -130,6 +134,19 @@ def test_bench_counts_each_mode_and_gives_no_time():
         assert row["peak_bytes"] >= 4 * 2 * 150 * 16 * 2  # the output and three gradients
     assert [row["forward_score_pairs"] for row in rows[:4]] == [150 * 151] * 3 + [None]
     assert rows[0]["visible_block_pairs"] == 2 * (150 * 150 - 128 * 22)
+
+
+@pytest.mark.compiles
+def test_bench_has_the_vendors_own_call_for_each_variant_but_soft_capping():
+    rows = json.loads(invoke(*BENCH, "--batch", 2, "--format", "json").stdout)
+    ours, sdpa, direct = (
+        {row["variant"]: row for row in rows if row["implementation"] == name}
+        for name in ("npu_ext", *PEERS)
+    )
+    assert set(sdpa) == set(direct) == set(VARIANTS) - {"softcap"}
+    for name, row in direct.items():
+        assert (row["forward_attention_launches"], row["backward_attention_launches"]) == (1, 1)
+        assert row["forward_score_pairs"] == ours[name]["forward_score_pairs"]
 
 
 @pytest.mark.quick
@@ -149,7 +166,7 @@ def test_bench_reports_no_wrong_result(monkeypatch):
     result = invoke(*BENCH, "--variant", "full", "--format", "csv", status=1)
     assert "npu_ext (eager) is off by" in result.stderr
     rows = csv.DictReader(result.stdout.splitlines())
-    assert [row["implementation"] for row in rows] == ["eager_flex"]
+    assert [row["implementation"] for row in rows] == ["sdpa", "vendor_op", "eager_flex"]
 
 
 @pytest.mark.quick
@@ -165,7 +182,7 @@ def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, 
     for row in json.loads(invoke(*command, "--format", "json").stdout):
         assert (row["simulated"], row["launches"], row["median_ms"]) == (False, None, 2000)
         assert row["peak_bytes"] > 0
-    assert " ".join(events).count("wait clock") == events.count("clock") == 12
+    assert " ".join(events).count("wait clock") == events.count("clock") == 24
     assert "2000 ±0" in invoke(*command).stdout
     assert "triton-ascend" in invoke(*command, "--mode", "inductor", status=1).stderr
 
@@ -179,7 +196,11 @@ def test_every_assumption_and_every_eager_case_holds_on_the_simulator():
 def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
     tried = {check.name.partition(":")[0] for check in routes.npu_checks() if check.applies()}
     modes = ("eager", "torchair static", "torchair dynamic", "inductor")
-    assert tried == {f"{route.name}, {mode}" for route in ROUTES["npu"] for mode in modes}
+    on_host = ("fused_documents", "fused_gathered")  # They plan from what the host reads.
+    assert tried == {
+        *(f"{r.name}, {m}" for r in ROUTES["npu"] for m in modes[: 1 if r.name in on_host else 4]),
+        *(f"{name}, trial" for name in (*on_host, "fused_alibi")),
+    }
 
 
 @pytest.mark.compiles
@@ -193,6 +214,8 @@ def few_checks(monkeypatch):
     monkeypatch.setattr(routes, "CASES", routes.CASES[:1])
     monkeypatch.setattr(routes, "PITFALLS", routes.PITFALLS[:1])
     monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])
+    monkeypatch.setattr(assumptions, "OF_SEQUENCES", ())
+    monkeypatch.setattr(routes, "_trial_checks", list)
 
 
 @pytest.mark.quick
@@ -203,7 +226,7 @@ def test_check_runs_each_route_in_each_mode_and_says_that_it_is_simulated(few_ch
         for route in ("fused_band", "fused_strips", "portable"):
             assert f"{route}, {mode}: causal" in text
         assert f"fused, {mode}: D = 192 with Dv = 128" in text
-    assert "20 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
+    assert "21 ok, 0 failed, 0 not run. The NPU was SIMULATED" in text
 
 
 def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
@@ -217,14 +240,21 @@ def test_check_goes_on_after_a_failure_and_names_a_missing_compiler(
     text = words(invoke("doctor", "--check", status=1).stdout)
     assert "fused_band, eager: causal - ERROR RuntimeError: no such kernel" in text
     assert "inductor: causal - not run Inductor's compiler for Ascend is not installed" in text
-    assert "4 ok, 4 failed, 4 not run. The NPU was hardware" in text
+    assert "4 ok, 5 failed, 4 not run. The NPU was hardware" in text
 
 
 def adds_pse_after_the_scale(monkeypatch):
-    def built(*operands, bias_is_scaled, sparsity):
-        return DenseAttention(*operands, False, sparsity)
+    def built(*operands, bias_is_scaled, **others):
+        return DenseAttention(*operands, False, **others)
 
     monkeypatch.setattr(fusion_attention, "DenseAttention", built)
+
+
+def orders_the_statistics_by_token(monkeypatch):
+    built = functools.partial(fusion_ops.PackedAttention, softmax_layout="TND")
+    monkeypatch.setattr(
+        fusion_ops, "PackedAttention", lambda check, softmax_layout, **rest: built(check, **rest)
+    )
 
 
 def recomputes_attention_in(monkeypatch):
@@ -251,6 +281,7 @@ def lets_an_empty_row_spoil_its_head(monkeypatch):
     ("deviate", "assumption"),
     [
         (adds_pse_after_the_scale, "added before the scale"),
+        (orders_the_statistics_by_token, "[N,L,8] for each sequence"),
         (recomputes_attention_in, "attention_in is used as given"),
         (lets_an_empty_row_spoil_its_head, "inner_precise=2 an empty row harms no other"),
     ],

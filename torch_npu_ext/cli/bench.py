@@ -48,7 +48,8 @@ def bench() -> None:
     "variants",
     type=click.Choice(list(VARIANTS)),
     multiple=True,
-    help="Repeat it for several.  [default: all; cpu: not documents16]",
+    help="Repeat it for several.  [default: all; cpu: not documents16, causal_alibi "
+    "or neighbourhood]",
 )
 @click.option(
     "--phase",
@@ -125,7 +126,7 @@ def attention(
     chart: Path | None,
     **shape: Any,
 ) -> None:
-    """Compare flex_attention with torch's: compiled, and SDPA, on the CPU; eager on an NPU."""
+    """Compare flex_attention with torch's and with SDPA, and on an NPU with the vendor's op."""
     if threads:
         torch.set_num_threads(threads)
     default = _NPU_DEFAULT if device == "npu" else _DEFAULT

@@ -13,6 +13,7 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import EAGER, explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.bench.attention.npu_peers import PEERS, Peer
 from torch_npu_ext.bench.attention.problem import EAGER_FLEX, OURS, Problem
 from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.bench.timing import Timing, time_interleaved
@@ -53,20 +54,28 @@ class _Contender:
     def __init__(self, problem: Problem, implementation: str, mode: str, mask: str) -> None:
         self.problem, self.implementation, self.mode = problem, implementation, mode
         heads, length = problem.setup.heads, problem.setup.length
-        score_mod, mask_mod, _ = VARIANTS[problem.name](heads, length, "npu")
+        score_mod, mask_mod, *_ = VARIANTS[problem.name](heads, length, "npu")
         self.mask = mask if mask_mod else ""
-        self.inputs = [t.detach().to("npu").requires_grad_(t.requires_grad) for t in problem.inputs]
-        self.grad_out = None if problem.grad_out is None else problem.grad_out.to("npu")
-        options: dict[str, Any] = {"score_mod": score_mod}
-        if mask_mod and mask == MASK_MOD:
-            options["mask_mod"] = mask_mod
-        elif mask_mod:
-            create: Any = create_block_mask if mask == OUR_MASK else torch_flex.create_block_mask
-            options["block_mask"] = create(mask_mod, None, None, length, length, "npu")
-        self.options = options
-        function: Any = flex_attention if implementation == OURS else torch_flex.flex_attention
-        attend = npu.in_mode(lambda *inputs: function(*inputs, **options), mode)
-        self.forward: Callable[[], Tensor] = functools.partial(attend, *self.inputs)
+        self.options: dict[str, Any] = {"score_mod": score_mod}
+        if implementation in PEERS:
+            self.mask, peer = "", PEERS[implementation](problem)
+        else:
+            if mask_mod and mask == MASK_MOD:
+                self.options["mask_mod"] = mask_mod
+            elif mask_mod:
+                make: Any = create_block_mask if mask == OUR_MASK else torch_flex.create_block_mask
+                self.options["block_mask"] = make(mask_mod, None, None, length, length, "npu")
+            function: Any = flex_attention if implementation == OURS else torch_flex.flex_attention
+            options = self.options
+            peer = Peer(npu.in_mode(lambda *inputs: function(*inputs, **options), mode))
+        self.restored = peer.restored
+        self.inputs = [
+            peer.arranged(tensor.detach()).to("npu").requires_grad_(tensor.requires_grad)
+            for tensor in problem.inputs
+        ]
+        grad_out = problem.grad_out
+        self.grad_out = None if grad_out is None else peer.arranged(grad_out).to("npu")
+        self.forward: Callable[[], Tensor] = functools.partial(peer.attend, *self.inputs)
 
     def backward(self, out: Tensor) -> Sequence[Tensor]:
         return () if self.grad_out is None else torch.autograd.grad(out, self.inputs, self.grad_out)
@@ -82,8 +91,9 @@ class _Contender:
         return explain(query, key, value, **self.options, mode=self.mode).route
 
 
-def measure_ours(problem: Problem, mode: str, mask: str, rounds: int) -> NpuMeasurement:
-    contender = _Contender(problem, OURS, mode, mask)
+def measure(problem: Problem, name: str, mode: str, mask: str, rounds: int) -> NpuMeasurement:
+    """Ours, or one of PEERS."""
+    contender = _Contender(problem, name, mode, mask)
     # This compiles, and makes what later calls reuse. Its results are kept, or autograd's thread
     # could be the last to let go of them, and do so in the middle of the measured call.
     _first_results = contender.run()
@@ -101,7 +111,7 @@ def _measure(contender: _Contender, rounds: int) -> NpuMeasurement:
     gc.collect()  # Tensors that an earlier call left in a cycle would hide this one's peak.
     results, cost = (_counted if npu.is_simulated() else _with_peak)(contender)
     label = f"{name} ({', '.join(filter(None, (contender.mode, contender.mask)))})"
-    error = problem.checked_error(label, [result.cpu() for result in results])
+    error = problem.checked_error(label, [contender.restored(each.cpu()) for each in results])
     timing = None
     if not npu.is_simulated():
         wait = torch.get_device_module("npu").synchronize

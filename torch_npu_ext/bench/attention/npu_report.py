@@ -8,9 +8,11 @@ from rich.table import Table
 
 from torch_npu_ext.bench.attention import report
 from torch_npu_ext.bench.attention.npu_cost import NpuMeasurement
-from torch_npu_ext.bench.attention.problem import OURS, Setup
+from torch_npu_ext.bench.attention.npu_peers import VENDOR_OP
+from torch_npu_ext.bench.attention.problem import EAGER_FLEX, SDPA, Setup
 from torch_npu_ext.check import device as npu
 
+_PEER_NAMES = {SDPA: "SDPA", VENDOR_OP: "vendor's op", EAGER_FLEX: "torch's flex"}
 _COUNTS_CAPTION = (
     "Counts of one call on the SIMULATOR. They are not hardware results, and it has no times.\n"
     "attention: launches of the vendor's attention ops, forward + backward. reads: by the host.\n"
@@ -51,10 +53,9 @@ def as_table(measurements: Sequence[NpuMeasurement], setup: Setup) -> Table:
     for name in ("error", "peak MiB", *figures):
         table.add_column(name, justify="right")
     for measured in measurements:
-        is_ours = measured.implementation == OURS
         table.add_row(
             *(measured.variant, measured.mode, measured.mask or "-"),
-            measured.route if is_ours else "torch's flex",
+            _PEER_NAMES.get(measured.implementation, measured.route),
             f"{measured.error:.0e}",
             f"{measured.cost.peak_bytes / 2**20:.1f}",
             *([report.timing_cell(measured.timing)] if measured.timing else _counts(measured)),

@@ -8,10 +8,12 @@ from typing import TextIO
 import click
 from rich.console import Console
 
+from torch_npu_ext.attention.explanation import EAGER
 from torch_npu_ext.bench.attention import npu_cost, npu_report, report
 from torch_npu_ext.bench.attention.language_model import ModelMissing
 from torch_npu_ext.bench.attention.npu_cost import NpuMeasurement
-from torch_npu_ext.bench.attention.problem import Measurement, Problem, Setup, WrongResult
+from torch_npu_ext.bench.attention.npu_peers import PEERS
+from torch_npu_ext.bench.attention.problem import OURS, Measurement, Problem, Setup, WrongResult
 from torch_npu_ext.bench.attention.suites import Case
 from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.bench.output import as_text
@@ -56,8 +58,10 @@ def on_npu(
         click.echo(f"Measuring {name}", err=True)
         problem = Problem(name, setup, backward=backward)
         ways = itertools.product(modes, masks if problem.variant.mask_mod else masks[:1])
-        ours = [functools.partial(npu_cost.measure_ours, problem, *way) for way in ways]
-        for take in (*ours, functools.partial(npu_cost.measure_torch, problem)):
+        entries = [(OURS, *way) for way in ways]
+        entries += [(peer, EAGER, "") for peer in PEERS if problem.variant.is_additive]
+        takes = [functools.partial(npu_cost.measure, problem, *entry) for entry in entries]
+        for take in (*takes, functools.partial(npu_cost.measure_torch, problem)):
             try:
                 measurements.append(take(rounds))
             except WrongResult as error:

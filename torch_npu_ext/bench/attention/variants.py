@@ -21,6 +21,11 @@ class Variant(NamedTuple):
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     is_additive: bool = True  # SDPA can express only such variants.
+    # What a direct call of the vendor's op takes in place of the mods.
+    band: tuple[int, int] | None = None  # The keys seen before and after the query's own.
+    prefix: int | None = None
+    documents: Tensor | None = None
+    slopes: Tensor | None = None
 
 
 def _causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -34,17 +39,35 @@ def _window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
 def _documents(count: int, heads: int, length: int, device: str) -> Variant:
     # Each is longer than the one before, so that they do not end on the edges of blocks.
     document = ((torch.arange(length) / length).sqrt() * count).long().to(device)
-    return Variant(mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (i >= j))
+    return Variant(
+        mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (i >= j),
+        band=(length, 0),
+        documents=document,
+    )
 
 
 def _prefix(heads: int, length: int, device: str) -> Variant:
     prefix = length // 4
-    return Variant(mask_mod=lambda b, h, i, j: (j < prefix) | (i >= j))
+    return Variant(mask_mod=lambda b, h, i, j: (j < prefix) | (i >= j), prefix=prefix)
 
 
 def _alibi(heads: int, length: int, device: str) -> Variant:
     slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1) / heads).to(device)
-    return Variant(score_mod=lambda score, b, h, i, j: score - slopes[h] * (i - j).abs())
+    return Variant(lambda score, b, h, i, j: score - slopes[h] * (i - j).abs(), slopes=slopes)
+
+
+def _causal_alibi(heads: int, length: int, device: str) -> Variant:
+    return _alibi(heads, length, device)._replace(mask_mod=_causal, band=(length, 0))
+
+
+def _neighbourhood(heads: int, length: int, device: str) -> Variant:
+    """Each pixel of a square image sees the 7 by 7 around it."""
+    side = math.isqrt(length)
+
+    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return ((i // side - j // side).abs() <= 3) & ((i % side - j % side).abs() <= 3)
+
+    return Variant(mask_mod=mask_mod)
 
 
 def _soft_cap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -54,12 +77,14 @@ def _soft_cap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor
 # Each takes the head count, the length, and the device for the tensors that its mods capture.
 VARIANTS: dict[str, Callable[[int, int, str], Variant]] = {
     "full": lambda *_: Variant(),
-    "causal": lambda *_: Variant(mask_mod=_causal),
-    "window": lambda *_: Variant(mask_mod=_window),
+    "causal": lambda _, length, __: Variant(mask_mod=_causal, band=(length, 0)),
+    "window": lambda *_: Variant(mask_mod=_window, band=(WINDOW - 1, 0)),
     "documents": functools.partial(_documents, 8),
     "documents16": functools.partial(_documents, 16),
     "prefix": _prefix,
     "alibi": _alibi,
+    "causal_alibi": _causal_alibi,
+    "neighbourhood": _neighbourhood,
     "softcap": lambda *_: Variant(score_mod=_soft_cap, is_additive=False),
 }
 # Published means are over these seven, so a new variant does not join them.
@@ -90,10 +115,13 @@ def sdpa_arguments(variant: Variant, query: Tensor, key: Tensor) -> dict[str, An
     """The fastest way to ask SDPA for an additive variant."""
     _, heads, queries, _ = query.shape
     indices = mod_indices(1, heads, torch.arange(queries), key.shape[2])
+    if variant.score_mod:
+        bias = variant.score_mod(0.0, *indices).to(query.dtype)
+        if variant.mask_mod:
+            bias = bias.masked_fill(~variant.mask_mod(*indices), -math.inf)
+        return {"attn_mask": bias}
     if variant.mask_mod is _causal:
         return {"is_causal": True}
-    if variant.score_mod:
-        return {"attn_mask": variant.score_mod(0.0, *indices).to(query.dtype)}
     if variant.mask_mod:
         # SDPA would turn a bool mask into this on every call.
         hidden = ~variant.mask_mod(*indices)
