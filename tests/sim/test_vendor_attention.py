@@ -5,13 +5,12 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from vendor_oracle import TOLERANCES, TRIANGLE, assert_near, moved, reference
 
 from torch_npu_ext import sim
 
 ops = torch.ops.npu
 FLOAT_MAX = torch.finfo(torch.float32).max
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 PREFIX_TRIANGLE = torch.cat([TRIANGLE, (torch.arange(2048) >= 1024).expand(1024, -1)])
 B, N, SQ, SKV, D = 2, 4, 5, 9, 16
 I, J = torch.arange(SQ)[:, None], torch.arange(SKV)  # noqa: E741
@@ -45,17 +44,6 @@ def hide_nothing(*shape):
     return torch.zeros(shape, dtype=torch.bool)
 
 
-def reference(q, k, v, visible=None, bias=0.0, scale=1.0, sink=None):
-    k, v = (x.double().repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
-    scores = q.double() @ k.mT * scale + bias
-    if visible is not None:
-        scores = scores.masked_fill(~visible, -torch.inf)
-    lse = scores.logsumexp(-1, keepdim=True)
-    if sink is not None:
-        lse = torch.logaddexp(lse, sink.view(-1, 1, 1))
-    return (scores - lse).exp() @ v, lse
-
-
 def reference_gradients(qkv, dy, **settings):
     leaves = [x.double().requires_grad_() for x in qkv]
     return torch.autograd.grad(reference(*leaves, **settings)[0], leaves, dy.double())
@@ -69,10 +57,6 @@ def arrange(bnsd, layout):
     return arranged[layout].contiguous()
 
 
-def moved(npu, arguments):
-    return {name: x.to(npu) if torch.is_tensor(x) else x for name, x in arguments.items()}
-
-
 def fusion(npu, q, k, v, op=ops.npu_fusion_attention, **settings):
     arguments = {"query": q, "key": k, "value": v, "head_num": N, "input_layout": "BNSD"}
     return op(**moved(npu, arguments | settings))
@@ -82,11 +66,6 @@ def infer(npu, q, k, v, op=ops.npu_fused_infer_attention_score, **settings):
     arguments = {"query": q, "key": k, "value": v, "input_layout": "BNSD"}
     arguments |= {"num_heads": N, "num_key_value_heads": 2, "softmax_lse_flag": True}
     return [result.cpu() for result in op(**moved(npu, arguments | settings))]
-
-
-def assert_near(actual, expected, dtype=torch.float16):
-    tolerance = TOLERANCES[dtype]
-    torch.testing.assert_close(actual.cpu().double(), expected, atol=tolerance, rtol=tolerance)
 
 
 def assert_trains_like_reference(npu, qkv, expected, layout="BNSD", **settings):

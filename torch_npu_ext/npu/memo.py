@@ -73,8 +73,9 @@ class Memo:
         _keep(self)
 
 
-def _state(tensor: Tensor) -> tuple[int, int]:
-    return version_of(tensor), tensor.data_ptr()
+def _state(tensor: Tensor) -> tuple[int, int, object]:
+    # Assigning to `.data` keeps the version, and the new storage may get the address of an old one.
+    return version_of(tensor), tensor.data_ptr(), weakref.ref(tensor.untyped_storage())
 
 
 def _device_bytes(value: Any) -> int:
