@@ -80,13 +80,23 @@ def register_vmap_by_loop(op: Any) -> None:
     torch.library.register_vmap(op, functools.partial(_map_by_loop, op), lib=LIBRARY)
 
 
-def autocast_input(tensor: Tensor) -> Tensor:
-    """`tensor` in the dtype of the autocast that is active on its device, if there is one."""
+def _is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
     if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
+        return False
+    return tensor.is_floating_point() and tensor.dtype is not torch.float64
+
+
+def autocast_input(tensor: Tensor) -> Tensor:
+    """`tensor` in the dtype of the autocast that is active on its device, if there is one."""
+    if not _is_autocast(tensor):
         return tensor
-    is_eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    return tensor.to(torch.get_autocast_dtype(device)) if is_eligible else tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def autocast_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """`tensor` in this floating dtype, if an autocast is active on its device."""
+    return tensor.to(dtype) if dtype.is_floating_point and _is_autocast(tensor) else tensor
 
 
 def register_autocast(op: Any, cast_first: int) -> None:

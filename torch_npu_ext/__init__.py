@@ -1,4 +1,4 @@
-"""flex_attention as one PyTorch custom op. The names in `__all__` are the public API."""
+"""Attention with mods, as PyTorch custom ops. The names in `__all__` are the public API."""
 
 # This must come before anything else imports torch.
 from torch_npu_ext.compat import torch_import as _torch_import  # noqa: F401
@@ -8,6 +8,8 @@ from torch_npu_ext import afd as afd
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.attention.kv_cache import write_kv_cache
+from torch_npu_ext.attention.varlen import varlen_attn
 from torch_npu_ext.compat import transformers as _transformers
 from torch_npu_ext.integrations import alias as _alias
 from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
@@ -22,6 +24,8 @@ __all__ = [
     "patch",
     "register_transformers",
     "unpatch",
+    "varlen_attn",
+    "write_kv_cache",
 ]
 
 _transformers.hide_unloadable_torch_npu()

@@ -8,17 +8,17 @@ from torch_npu_ext.mods.operations import DTYPE_NAMES
 from torch_npu_ext.mods.serialization import parse
 
 
-def check_plain(name: str, tensor: object) -> None:
+def check_plain(name: str, tensor: object, op: str = "flex_attention") -> None:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"flex_attention: {name} is {type(tensor).__name__}. Pass a tensor.")
+        raise TypeError(f"{op}: {name} is {type(tensor).__name__}. Pass a tensor.")
     if is_dtensor(tensor):
         raise TypeError(
-            f"flex_attention: {name} is a DTensor, which is not supported. "
+            f"{op}: {name} is a DTensor, which is not supported. "
             "Pass .to_local() if it is sharded by batch or head, or else .full_tensor()."
         )
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(
-            f"flex_attention: {name} is a nested or sparse tensor ({tensor.layout}). "
+            f"{op}: {name} is a nested or sparse tensor ({tensor.layout}). "
             "Pass a dense one; sequences can be packed and kept apart by a document mask."
         )
 

@@ -66,7 +66,7 @@ class Wanted(NamedTuple):
 class BackwardArguments(NamedTuple):
     upstream: Upstream
     wanted: Wanted
-    args: Arguments
+    args: Any
 
     @classmethod
     def of(
@@ -78,12 +78,13 @@ class BackwardArguments(NamedTuple):
         row_sum: Any,
         differentiated: Sequence[int],
         *arguments: Any,
+        kind: Any = Arguments,
     ) -> "BackwardArguments":
         """Takes the backward op's arguments in the order of its schema."""
         upstream = Upstream(
             grad_out=grad_out, grad_lse=grad_lse, out=out, row_max=row_max, row_sum=row_sum
         )
-        args = Arguments(*arguments)
+        args = kind(*arguments)
         hints = parse_hints(args.hints)
         wanted = Wanted(
             query=not hints.no_query_grad,
@@ -153,23 +154,30 @@ def check_rank(name: str, tensor: Tensor) -> None:
         )
 
 
-def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
+def check_dtypes_and_devices(op: str, query: Tensor, key: Tensor, value: Tensor) -> None:
     if query.dtype not in INPUT_DTYPES:
-        raise TypeError(
-            f"flex_attention: query is {query.dtype}. Use float32, bfloat16, float16 or float64."
-        )
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_rank(name, tensor)
+        raise TypeError(f"{op}: query is {query.dtype}. Use float32, bfloat16, float16 or float64.")
+    for name, tensor in (("key", key), ("value", value)):
         if tensor.dtype != query.dtype:
             raise TypeError(
-                f"flex_attention: {name} is {tensor.dtype} but query is {query.dtype}. "
+                f"{op}: {name} is {tensor.dtype} but query is {query.dtype}. "
                 "Convert them to one dtype, or call under torch.autocast."
             )
-        if tensor.device != query.device:
-            raise ValueError(
-                f"flex_attention: {name} is on {tensor.device} but query is on {query.device}. "
-                "Move them to one device."
-            )
+        check_device(op, name, tensor, "query", query)
+
+
+def check_device(op: str, name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{op}: {name} is on {tensor.device} but {other_name} is on {other.device}. "
+            "Move them to one device."
+        )
+
+
+def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_rank(name, tensor)
+    check_dtypes_and_devices("flex_attention", query, key, value)
     shapes = {"query": query.shape, "key": key.shape, "value": value.shape}
     for what, dim, name, other in _EQUAL_SIZES[shares_keys(query, key) :]:
         if shapes[name][dim] != shapes[other][dim]:
@@ -177,10 +185,13 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
                 f"flex_attention: {name} has {what} {shapes[name][dim]} but {other} has "
                 f"{shapes[other][dim]}. Make them equal; the layout is [B, H, length, head_dim]."
             )
-    heads, kv_heads = query.shape[1], key.shape[1]
+    check_heads("flex_attention", query.shape[1], key.shape[1])
+
+
+def check_heads(op: str, heads: int, kv_heads: int) -> None:
     if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
         raise ValueError(
-            f"flex_attention: query has {heads} heads and key has {kv_heads}. "
+            f"{op}: query has {heads} heads and key has {kv_heads}. "
             "Give query a multiple of key's heads."
         )
 
@@ -188,11 +199,15 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor) -> None:
 def check_arguments(args: Arguments) -> Program:
     check_inputs(args.query, args.key, args.value)
     check_list_shapes(args.block_lists, args.block_grid, args.query)
+    return checked_mods("flex_attention", args)
+
+
+def checked_mods(op: str, args: Any) -> Program:
     parse_hints(args.hints)
     program = checked_program(args.mods, args.captures, args.query.device)
     if program.score and DTYPES[program.score[-1].dtype] != compute_dtype(args.query.dtype):
         raise ValueError(
-            f"flex_attention: mods was recorded for {program.score[-1].dtype} scores, but query "
+            f"{op}: mods was recorded for {program.score[-1].dtype} scores, but query "
             f"is {args.query.dtype}. Export the program again with inputs of this dtype."
         )
     return program
@@ -223,24 +238,36 @@ def call_of(args: Arguments, program: Program, lists: BlockLists | None) -> Atte
 
 
 def check_backward_arguments(args: Arguments, upstream: Upstream, wanted: Sequence[int]) -> None:
+    rows = tuple(args.query.shape[:3])
+    check_upstream("flex_attention", args, upstream, wanted, (*rows, args.value.shape[3]), rows)
+
+
+def check_upstream(
+    name: str,
+    args: Any,
+    upstream: Upstream,
+    wanted: Sequence[int],
+    out_shape: tuple[int, ...],
+    row_shape: tuple[int, ...],
+) -> None:
     query = args.query
     per_output = (upstream.grad_out, upstream.out)
     per_row = (upstream.grad_lse, upstream.row_max, upstream.row_sum)
     for tensors, shape, dtype in (
-        (per_output, (*query.shape[:3], args.value.shape[3]), query.dtype),
-        (per_row, tuple(query.shape[:3]), compute_dtype(query.dtype)),
+        (per_output, out_shape, query.dtype),
+        (per_row, row_shape, compute_dtype(query.dtype)),
     ):
         for tensor in tensors:
             if (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, dtype, query.device):
                 raise ValueError(
-                    f"flex_attention_backward: got {tensor.dtype} {tuple(tensor.shape)} on "
+                    f"{name}_backward: got {tensor.dtype} {tuple(tensor.shape)} on "
                     f"{tensor.device} in place of {dtype} {shape} on {query.device}. "
                     "Pass the forward op's results and gradients like them."
                 )
     floating = {slot for slot, tensor in enumerate(args.tensors) if tensor.is_floating_point()}
     if not floating.issuperset(wanted) or len(set(wanted)) != len(wanted):
         raise ValueError(
-            f"flex_attention_backward: differentiated is {list(wanted)}. "
+            f"{name}_backward: differentiated is {list(wanted)}. "
             f"Name each of the floating-point tensors {sorted(floating)} at most once."
         )
 

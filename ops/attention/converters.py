@@ -1,13 +1,14 @@
 """The attention ops' GE converters. They get GE nodes in place of tensors and of SymInt lists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_npu_ext.meta.attention.arguments import Arguments
+from torch_npu_ext.meta.attention.arguments import Arguments, VarlenArguments
 from torch_npu_ext.meta.attention.block_lists import BlockLists, fitted_grid
 from torch_npu_ext.meta.attention.block_states import MaskSizes
 from torch_npu_ext.meta.attention.flex_attention import (
     BackwardArguments,
+    Gradients,
     Upstream,
     call_of,
 )
@@ -18,17 +19,18 @@ from torch_npu_ext.npu import classify
 from torch_npu_ext.npu.job import NpuJob
 from torch_npu_ext.npu.pairs import Renderer
 from torch_npu_ext.npu.targets.ge import GeTarget, array_of, known_sizes, output_of, sizes_of
+from torch_npu_ext.npu.varlen.job import RaggedJob
+from torch_npu_ext.ops.attention import varlen_jobs
 from torch_npu_ext.ops.attention.jobs import choose_route, for_backward
 
 
-def _seen_as(
-    args: Arguments, tensor: Callable[[Any], Any], sizes: Callable[[Any], Any]
-) -> Arguments:
+def _seen_as(args: Any, tensor: Callable[[Any], Any], sizes: Callable[[Any], Any]) -> Any:
     args = args.with_tensors(map(tensor, args.all_tensors()))
-    return args._replace(ints=sizes(args.ints), block_grid=sizes(args.block_grid))
+    lists = [name for name, kind in args.SCHEMA_TYPES.items() if kind == "SymInt[]"]
+    return args._replace(**{name: sizes(getattr(args, name)) for name in lists})
 
 
-def _known(nodes: Arguments) -> Arguments:
+def _known(nodes: Any) -> Any:
     """The arguments as the compiler knows them, with fake tensors and SymInts."""
     return _seen_as(nodes, lambda node: node.meta, known_sizes)
 
@@ -75,8 +77,32 @@ def convert_backward(*arguments: Any) -> list[Any]:
     upstream, wanted, nodes = BackwardArguments.of(*arguments)
     known = for_backward(_known(nodes), wanted.tensors)
     job, upstream = _job(nodes, known), Upstream(*map(array_of, upstream))
-    query, key, value, tensors = choose_route(job, known).backward(job, upstream, wanted)
-    return [*map(output_of, (query, key, value)), list(map(output_of, tensors))]
+    return _outputs(choose_route(job, known).backward(job, upstream, wanted))
+
+
+def _varlen_job(nodes: VarlenArguments, differentiated: Sequence[int] | None = None) -> RaggedJob:
+    known = _known(nodes)
+    if differentiated is not None:
+        known = for_backward(known, differentiated)
+    arrays, program = _seen_as(nodes, array_of, sizes_of), parse(nodes.mods)
+    return RaggedJob(GeTarget(), known, arrays, program, may_read_host=False, under_ge=True)
+
+
+def convert_varlen(*arguments: Any) -> list[Any]:
+    job = _varlen_job(VarlenArguments(*arguments))
+    choice = varlen_jobs.choose_route(job)
+    choice.warn_if_fallback()
+    return list(map(output_of, choice.forward(job)))
+
+
+def convert_varlen_backward(*arguments: Any) -> list[Any]:
+    upstream, wanted, nodes = BackwardArguments.of(*arguments, kind=VarlenArguments)
+    job, upstream = _varlen_job(nodes, wanted.tensors), Upstream(*map(array_of, upstream))
+    return _outputs(varlen_jobs.choose_route(job).backward(job, upstream, wanted))
+
+
+def _outputs(gradients: Gradients) -> list[Any]:
+    return [*map(output_of, gradients[:3]), list(map(output_of, gradients.tensors))]
 
 
 def convert_block_states(

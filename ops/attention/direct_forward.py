@@ -17,7 +17,7 @@ from torch_npu_ext.cpu import route as cpp
 from torch_npu_ext.cpu.launch import BadBlockList, integer_range
 from torch_npu_ext.cpu.prepared import PreparedForward
 from torch_npu_ext.jit.toolchain import configured_compiler
-from torch_npu_ext.meta.attention.arguments import SCHEMA_TYPES, Arguments
+from torch_npu_ext.meta.attention.arguments import Arguments
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job
 
 _MAX_FORMS = 256
@@ -25,12 +25,13 @@ _prepared: dict[Hashable, PreparedForward] = {}
 
 
 def _getter(*kinds: str) -> Callable[[Arguments], Any]:
-    return operator.attrgetter(*(name for name, kind in SCHEMA_TYPES.items() if kind in kinds))
+    fields = Arguments.SCHEMA_TYPES.items()
+    return operator.attrgetter(*(name for name, kind in fields if kind in kinds))
 
 
 # Between them, these three and Arguments.all_tensors read every field, whatever its type.
 _texts, _tensor_lists = _getter("str"), _getter("Tensor[]")
-_numbers = _getter(*{*SCHEMA_TYPES.values()} - {"Tensor", "Tensor[]", "str"})
+_numbers = _getter(*{*Arguments.SCHEMA_TYPES.values()} - {"Tensor", "Tensor[]", "str"})
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
 
 

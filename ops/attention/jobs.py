@@ -6,21 +6,21 @@ from typing import Any
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall, checked_call
 from torch_npu_ext.meta.attention.hints import Hints, parse_hints
-from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Route
+from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Obstacle, Route
 from torch_npu_ext.mods.graph import Graph
 from torch_npu_ext.npu.job import NpuJob, Remember
-from torch_npu_ext.npu.memo import Memo, memo_of
+from torch_npu_ext.npu.memo import Memo, memo_in_capture, memo_of
 from torch_npu_ext.npu.one_launch import OneLaunch
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing, stream_of
 from torch_npu_ext.ops.attention import trials
-from torch_npu_ext.ops.attention.routes import Choice, choose
+from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
 
 
 def may_read_host(hints: Hints) -> bool:
     return not (hints.in_graph or is_capturing())
 
 
-def for_backward(args: Arguments, differentiated: Sequence[int]) -> Arguments:
+def for_backward(args: Any, differentiated: Sequence[int]) -> Any:
     """Autograd has already set these hints, but a program may also call the backward op itself."""
     return args.for_training(learned=parse_hints(args.hints).learned or bool(differentiated))
 
@@ -39,31 +39,37 @@ def eager_job(args: Arguments, plan_for_ge: bool = False) -> Job:
         under_ge=plan_for_ge,
         may_read_host=may_read_host(hints),
         requested=args.route,
-        # A tensor that is made during a capture is only filled when that graph is replayed.
-        remember=None if plan_for_ge or is_capturing() else _remembering(args, call, hints),
+        remember=None if plan_for_ge else _remembering(args, call, hints),
     )
 
 
 def _remembering(args: Arguments, call: AttentionCall, hints: Hints) -> Remember:
     device = call.query.device
-    setting = (call.extents, device, stream_of(device), hints.in_graph)
+    setting = (call.extents, device, hints.in_graph)
 
     def remember(graph: Graph | None, with_lists: bool) -> Memo:
         # These are the caller's own lists. Those of `call` may be new copies in another dtype.
         lists, grid = (args.block_lists, (*args.block_grid, hints.mark)) if with_lists else ((), ())
-        return memo_of(graph, call.captures, lists, (*setting, *grid), hints.in_graph)
+        subject = (graph, call.captures, lists, (*setting, *grid))
+        if is_capturing():
+            return memo_in_capture(*subject)
+        return memo_of(*subject, hints.in_graph, stream_of(device))
 
     return remember
 
 
-def choose_route(job: Job, args: Arguments) -> Choice:
-    hints = parse_hints(args.hints)
+def features_of(hints: Hints) -> list[Obstacle]:
     present = ((LEARNED, hints.learned), (ROW_MAX, not hints.ignores_row_max))
+    return [feature for feature, is_present in present if is_present]
+
+
+def choose_route(job: Job, args: Arguments) -> Choice:
     return choose(
+        FLEX,
         "npu" if isinstance(job, NpuJob) else args.query.device.type,
         args.route,
         is_empty=job.is_empty,
-        features=[feature for feature, is_present in present if is_present],
+        features=features_of(parse_hints(args.hints)),
         plan=lambda route: _trusted_plan(route, job),
     )
 

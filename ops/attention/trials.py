@@ -4,7 +4,8 @@ Before a process first relies on one, it runs a small fixed problem on that rout
 `portable`. If they disagree, or the vendor's op raises, the route steps aside.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.npu.job import NpuJob
 from torch_npu_ext.npu.routes import alibi, documents, gathered, portable
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
+from torch_npu_ext.ops.attention.routes import FLEX
 
 _BATCHES, _HEADS, _KEY_HEADS, _LENGTH, _DEPTH = 2, 4, 2, 200, 64
 # Of each result's largest value. It allows for bfloat16, and a wrong layout misses it by far.
@@ -46,33 +48,46 @@ TRIALS: dict[str, tuple[Route, Mod | None, Mod]] = {
         lambda b, h, i, j: (j // 128 == (i // 128 + b) % 2) & ((i + j) % 3 > 0) & (i != 7),
     ),
 }
+# Each result's name, its value on the trial's route, and its value on `portable`.
+Outcome = list[tuple[str, Tensor, Tensor]]
 # What went wrong in each trial that has run, or None.
-_failures: dict[tuple[str, torch.device, torch.dtype], str | None] = {}
+_failures: dict[Hashable, str | None] = {}
 
 
-def obstacle(route: Route, job: NpuJob, names: Sequence[str]) -> Obstacle | None:
-    if not names:
+def obstacle(route: Route, job: NpuJob, names: Sequence[str], op: str = FLEX) -> Obstacle | None:
+    if names and (job.facts.under_ge or is_capturing()):
+        return unless_forced(route, job.requested)
+    query = job.call.query
+    found = (verdict(op, route, run, name, query.device, query.dtype) for name in names)
+    return next(filter(None, found), None)
+
+
+def unless_forced(route: Route, requested: str) -> Obstacle | None:
+    if requested == route.name:
         return None
-    if job.facts.under_ge or is_capturing():
-        if job.requested == route.name:
-            return None
-        reason = "it is unconfirmed in a GE graph or an aclgraph, and cannot be tried there"
-        return Obstacle("unconfirmed", reason, f"Force the route {route.name!r} at your own risk.")
-    for name in names:
-        key = (name, job.call.query.device, job.call.query.dtype)
-        if key not in _failures:
-            _failures[key] = _failure(*key)
-        if _failures[key] is not None:
-            reason = f"its trial of {name} failed on this device: {_failures[key]}"
-            way_out = "Run `npu-ext doctor --check`, and report what it prints."
-            warn_once(f"flex_attention: not taking {route.name}, because {reason}. {way_out}")
-            return Obstacle("trial", reason, way_out)
-    return None
+    reason = "it is unconfirmed in a GE graph or an aclgraph, and cannot be tried there"
+    return Obstacle("unconfirmed", reason, f"Force the route {route.name!r} at your own risk.")
 
 
-def _failure(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def has_run(*trial: Hashable) -> bool:
+    return trial in _failures
+
+
+def verdict(op: str, route: Route, run: Callable[..., Outcome], *trial: Any) -> Obstacle | None:
+    """`trial` has the arguments of `run`, and begins with a name."""
+    if trial not in _failures:
+        _failures[trial] = _failure(functools.partial(run, *trial))
+    if _failures[trial] is None:
+        return None
+    reason = f"its trial of {trial[0]} failed on this device: {_failures[trial]}"
+    way_out = "Run `npu-ext doctor --check`, and report what it prints."
+    warn_once(f"{op}: not taking {route.name}, because {reason}. {way_out}")
+    return Obstacle("trial", reason, way_out)
+
+
+def _failure(run: Callable[[], Outcome]) -> str | None:
     try:
-        results = run(name, device, dtype)
+        results = run()
     except torch.OutOfMemoryError:
         raise  # That says nothing about the route.
     except (RuntimeError, AttributeError) as error:  # The second is an op that a release lacks.
@@ -84,8 +99,7 @@ def _failure(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def run(name: str, device: torch.device, dtype: torch.dtype) -> list[tuple[str, Tensor, Tensor]]:
-    """Each result's name, its value on the trial's route, and its value on `portable`."""
+def run(name: str, device: torch.device, dtype: torch.dtype) -> Outcome:
     route, score_mod, mask_mod = TRIALS[name]
     generator = torch.Generator().manual_seed(0)
     query, grad_out, key, value = (

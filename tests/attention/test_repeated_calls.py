@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_npu_ext as ext
 from torch_npu_ext.cpu import route
-from torch_npu_ext.meta.attention.arguments import SCHEMA_TYPES, Arguments
+from torch_npu_ext.meta.attention.arguments import Arguments
 from torch_npu_ext.ops.attention.direct_forward import form_of
 
 OP = torch.ops.npu_ext.flex_attention.default
@@ -117,7 +117,7 @@ def every_field():
         "float[]": ([0.0], [-0.0]),
         "float?": (None, 0.0),
     }
-    first, second = zip(*map(by_type.__getitem__, SCHEMA_TYPES.values()), strict=True)
+    first, second = zip(*map(by_type.__getitem__, Arguments.SCHEMA_TYPES.values()), strict=True)
     return Arguments(*first), Arguments(*second)
 
 

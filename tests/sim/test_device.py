@@ -184,17 +184,11 @@ def test_ops_run_after_a_graph_break(npu):
     assert branch(torch.ones(2, device=npu)).tolist() == [2, 2]
 
 
-def capture_a_graph():
-    with torch.npu.graph(torch.npu.NPUGraph()):
-        pass
-
-
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     ("action", "name"),
     [
         (torch.npu.init_dump, "aclmdlInitDump"),
-        (capture_a_graph, "aclmdlRICapture"),
         (lambda: torch.ones(1, device="npu:1"), "one device, npu:0"),
         (lambda: torch_npu.npu_swiglu(torch.ones(2, 2).npu()), "npu::npu_swiglu"),
         (lambda: torch.nn.GRU(4, 4).npu()(torch.ones(2, 1, 4).npu()), "_thnn_fused_gru_cell"),

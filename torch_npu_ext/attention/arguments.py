@@ -12,7 +12,7 @@ from torch_npu_ext.attention.marks import mark_of
 from torch_npu_ext.meta.attention.captures import check_plain
 from torch_npu_ext.meta.attention.flex_attention import check_rank, shares_keys
 from torch_npu_ext.mods.tracer import Mod
-from torch_npu_ext.ops.attention.routes import AUTO
+from torch_npu_ext.ops.attention.routes import AUTO, FLEX
 from torch_npu_ext.ops.library import autocast_input
 
 # torch's other options are in capitals, and any may have a prefix.
@@ -62,16 +62,7 @@ def prepare(
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_plain(name, tensor)
         check_rank(name, tensor)
-    if not enable_gqa and query.shape[1] != key.shape[1]:
-        raise ValueError(
-            f"flex_attention: query has {query.shape[1]} heads but key has {key.shape[1]}. "
-            "Pass enable_gqa=True to share each key head among several query heads."
-        )
-    if scale is not None and not isinstance(scale, _SCALE_TYPES):
-        raise TypeError(
-            f"flex_attention: scale is {type(scale).__name__}. "
-            "Pass a float, or multiply by a tensor inside score_mod."
-        )
+    check_grouping_and_scale(FLEX, query.shape[1], key.shape[1], enable_gqa, scale)
     lists: list[Tensor] = []
     grid: list[int] = []
     mark = ""
@@ -91,10 +82,25 @@ def prepare(
         block_lists=lists,
         block_grid=grid,
         scale=scale,
-        route=_route(kernel_options),
+        route=route_in(FLEX, kernel_options),
         ignores_row_max=return_aux is None or not return_aux.max_scores,
         mark=mark,
     )
+
+
+def check_grouping_and_scale(
+    op: str, heads: int, kv_heads: int, enable_gqa: bool, scale: float | None
+) -> None:
+    if not enable_gqa and heads != kv_heads:
+        raise ValueError(
+            f"{op}: query has {heads} heads but key has {kv_heads}. "
+            "Pass enable_gqa=True to share each key head among several query heads."
+        )
+    if scale is not None and not isinstance(scale, _SCALE_TYPES):
+        raise TypeError(
+            f"{op}: scale is {type(scale).__name__}. "
+            "Pass a float, or multiply by a tensor inside score_mod."
+        )
 
 
 def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> None:
@@ -127,16 +133,16 @@ def _unpacked(block_mask: BlockMask, mask_mod: Mod | None) -> tuple[Mod, list[Te
     return block_mask.mask_mod, lists, [*block_mask.seq_lengths, *block_mask.BLOCK_SIZE]
 
 
-def _route(options: Mapping[str, Any] | None) -> str:
+def route_in(op: str, options: Mapping[str, Any] | None) -> str:
     if options is None:
         return AUTO
     if not isinstance(options, Mapping):
-        raise TypeError(f"flex_attention: kernel_options is {options!r}. Pass a dict.")
+        raise TypeError(f"{op}: kernel_options is {options!r}. Pass a dict.")
     for name in options:
         bare = str(name).removeprefix("fwd_").removeprefix("bwd_")
         if name != "route" and not bare.isupper() and bare not in _TORCH_LOWERCASE_OPTIONS:
             raise ValueError(
-                f"flex_attention: kernel_options has the unknown key {name!r}. "
+                f"{op}: kernel_options has the unknown key {name!r}. "
                 "Use 'route', or one of torch's options, which are accepted and have no effect."
             )
     return str(options.get("route", AUTO))

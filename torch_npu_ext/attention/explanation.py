@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
+from torch_npu_ext.attention import varlen
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.flex import choose_for_python, op_arguments, python_call
 from torch_npu_ext.compat.autograd import may_be_differentiated
 from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention.arguments import is_on_npu
 from torch_npu_ext.meta.attention.routes import has_no_pairs
+from torch_npu_ext.meta.attention.varlen import check_is_trainable
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.ops.attention import varlen_jobs
+from torch_npu_ext.ops.attention.flops import varlen_pairs
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job
 from torch_npu_ext.ops.attention.routes import Choice, Declined
+from torch_npu_ext.ops.attention.varlen import autocast as autocast_varlen
 from torch_npu_ext.portable.python import attention as python_attention
 
 EAGER, TORCHAIR, INDUCTOR = MODES = ("eager", "torchair", "inductor")
@@ -28,7 +33,7 @@ EAGER, TORCHAIR, INDUCTOR = MODES = ("eager", "torchair", "inductor")
 class Explanation:
     """`route` is the family, such as "fused", and `exact_route` the route within it.
 
-    `computed_share` is the part of the B * H * Sq * Skv scores that forward computes. `declined`
+    `computed_share` is the part of all scores, hidden or not, that forward computes. `declined`
     has an entry for each cheaper route that was tried.
     """
 
@@ -47,7 +52,55 @@ class Explanation:
 
 
 @never_compiled
-def explain(
+def explain(*args: Any, mode: str = EAGER, **kwargs: Any) -> Explanation:
+    """Takes the arguments of flex_attention or of varlen_attn. It counts pairs, and computes none.
+
+    With `mode` as "torchair" or "inductor" it answers for a graph with static shapes that gets
+    these arguments. Nothing is compiled.
+    """
+    is_varlen = "cu_seq_q" in kwargs or (len(args) > 3 and isinstance(args[3], Tensor))
+    choice, pairs, total = (_of_varlen if is_varlen else _of_flex)(*args, mode=mode, **kwargs)
+    return Explanation(
+        route=choice.route.family,
+        reason=choice.reason,
+        computed_share=pairs / total if total else 0.0,
+        exact_route=choice.route.name,
+        declined=choice.declined,
+    )
+
+
+def _check_mode(mode: str, query: Tensor) -> None:
+    if mode not in MODES:
+        raise ValueError(f"explain: mode is {mode!r}. Choose one of {', '.join(map(repr, MODES))}.")
+    if mode == TORCHAIR and not is_on_npu(query):
+        raise ValueError(
+            f"explain: mode is 'torchair', which compiles for the NPU, but query is on "
+            f"{query.device}. Move the tensors to npu."
+        )
+
+
+def _as_in_mode(args: Any, mode: str) -> Any:
+    if may_be_differentiated(args.all_tensors()):
+        args = args.for_training(learned=any(tensor.requires_grad for tensor in args.tensors))
+    return args if mode == EAGER else args.with_hints(in_graph=True)
+
+
+def _of_varlen(
+    *args: Any, mode: str, score_mod: Mod | None = None, mask_mod: Mod | None = None, **kwargs: Any
+) -> tuple[Choice, int, int]:
+    operands = varlen.Operands(*autocast_varlen(*varlen.prepare(*args, **kwargs)))
+    _check_mode(mode, operands.query)
+    arguments = varlen.op_arguments(score_mod, mask_mod, operands)
+    if may_be_differentiated(arguments.all_tensors()):
+        check_is_trainable(arguments)
+    arguments = _as_in_mode(arguments, mode)
+    with torch.no_grad():
+        job = varlen_jobs.eager_job(arguments, plan_for_ge=mode == TORCHAIR)
+        choice = varlen_jobs.choose_route(job)
+        return choice, choice.count_pairs(job), varlen_pairs(arguments)
+
+
+def _of_flex(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -60,13 +113,8 @@ def explain(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
-    mode: str = EAGER,
-) -> Explanation:
-    """Takes flex_attention's arguments. The route counts the pairs, and computes none.
-
-    With `mode` as "torchair" or "inductor" it answers for a graph with static shapes that gets
-    these arguments. Nothing is compiled.
-    """
+    mode: str,
+) -> tuple[Choice, int, int]:
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
         query,
@@ -79,23 +127,9 @@ def explain(
         mask_mod=mask_mod,
         return_aux=return_aux,
     )
-    if mode not in MODES:
-        raise ValueError(f"explain: mode is {mode!r}. Choose one of {', '.join(map(repr, MODES))}.")
-    if mode == TORCHAIR and not is_on_npu(query):
-        raise ValueError(
-            f"explain: mode is 'torchair', which compiles for the NPU, but query is on "
-            f"{query.device}. Move the tensors to npu."
-        )
+    _check_mode(mode, query)
     operands = operands.autocast()
-    choice, pairs = _choice_and_pairs(score_mod, mask_mod, operands, mode)
-    total = math.prod(operands.extents)
-    return Explanation(
-        route=choice.route.family,
-        reason=choice.reason,
-        computed_share=pairs / total if total else 0.0,
-        exact_route=choice.route.name,
-        declined=choice.declined,
-    )
+    return *_choice_and_pairs(score_mod, mask_mod, operands, mode), math.prod(operands.extents)
 
 
 def _choice_and_pairs(
@@ -105,10 +139,7 @@ def _choice_and_pairs(
         args = op_arguments(score_mod, mask_mod, operands)
     except OutsideClosedSet as outside:
         return _for_python_mods(score_mod, mask_mod, operands, mode, str(outside))
-    if may_be_differentiated(args.all_tensors()):
-        args = args.for_training(learned=any(tensor.requires_grad for tensor in args.tensors))
-    if mode != EAGER:
-        args = args.with_hints(in_graph=True)
+    args = _as_in_mode(args, mode)
     with torch.no_grad():
         job = eager_job(args, plan_for_ge=mode == TORCHAIR)
         choice = choose_route(job, args)

@@ -24,7 +24,7 @@ from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.npu import memo
 from torch_npu_ext.ops.attention import flex_attention as ops
 from torch_npu_ext.ops.attention.direct_forward import direct_forward
-from torch_npu_ext.ops.attention.routes import Choice, choose
+from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
 from torch_npu_ext.portable.python import attention as python_attention
 from torch_npu_ext.portable.python.attention import PythonCall
 
@@ -171,6 +171,7 @@ def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands)
 def choose_for_python(operands: Operands, outside: str) -> Choice:
     """`outside` says how a mod leaves the closed set."""
     return choose(
+        FLEX,
         operands.query.device.type,
         operands.route,
         is_empty=has_no_pairs(operands.extents),

@@ -21,6 +21,7 @@ class KernelSpec(NamedTuple):
     dtype: str
     integers_fit_32_bits: bool
     differentiated: tuple[int, ...] = ()
+    is_ragged: bool = False
 
 
 class Failure(enum.IntEnum):
@@ -71,12 +72,16 @@ _ATTENTION = (
     *(Member(f"attention.{name}", 4) for name in ("query", "key", "value")),
     *BLOCK_LISTS,
     *(Member(f"attention.{name}") for name in ("q_block", "kv_block", "scale")),
+    Member("attention.sequences", 1),
+    Member("attention.by_cost", 1),
+    Member("attention.pages", 2),
 )
 _OWN_MEMBERS = {
     "forward": (
         *_ATTENTION,
         Member("out", 4),
         *(Member(name, 3) for name in ("lse", "row_max", "row_sum")),
+        Member("most_splits"),
     ),
     "backward": (
         *_ATTENTION,

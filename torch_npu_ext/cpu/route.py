@@ -1,6 +1,7 @@
 """The `cpp` route: allocates the results, and launches a generated kernel."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ def obstacle() -> Obstacle | None:
     return None
 
 
-def plan(job: Job) -> Plan | Obstacle:
+def plan(job: object) -> Plan | Obstacle:
     return obstacle() or Plan(
         f"the mods are inlined into a C++ kernel for {host_toolchain().instruction_set}"
     )
@@ -56,31 +57,51 @@ def count_pairs(job: Job, _: Plan) -> int:
 
 
 def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta.Gradients:
-    call, differentiated = job.call, wanted.tensors
-    shares, terms = _share_backward(call, differentiated), torch.stack(row_terms(upstream), -1)
-    depth = call.query.shape[3]
+    call = job.call
+    gradients = meta.empty_gradients(call, wanted._replace(tensors=()))
+    batches, _heads, keys, _depth = call.key.shape
+    return fill_gradients(
+        gradients,
+        call,
+        upstream,
+        wanted,
+        share_backward(call, wanted.tensors, batches, keys, largest_share=1 / batches),
+        lambda arguments: _launch("backward", call, arguments, wanted.tensors),
+    )
+
+
+def fill_gradients(
+    gradients: meta.Gradients,
+    call: AttentionCall,
+    upstream: meta.Upstream,
+    wanted: Wanted,
+    shares: "BackwardShares",
+    run: Callable[[KernelArguments], object],
+) -> meta.Gradients:
+    """`run` launches the kernel with the arguments that only backward has."""
+    terms, depth = torch.stack(row_terms(upstream), -1), call.query.shape[3]
     padded_depth = math.ceil(depth / _MOST_LANES) * _MOST_LANES
-    tensors = {slot: call.captures.tensors[slot] for slot in differentiated}
+    tensors = {slot: call.captures.tensors[slot] for slot in wanted.tensors}
     copies = 1 if shares.tasks_own_heads else shares.tasks
     tensor_copies = {
         slot: t.new_zeros((copies, *(max(size, 1) for size in t.shape)), dtype=torch.float64)
         for slot, t in tensors.items()
     }
-    gradients = meta.empty_gradients(call, wanted._replace(tensors=()))
     filled = {name: getattr(gradients, name) for name in ("key", "value") if getattr(wanted, name)}
     if wanted.query:
         filled["query"] = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
-    arguments: KernelArguments = {
-        "grad_out": upstream.grad_out,
-        "row_terms": terms.contiguous(),
-        **{f"grad_{name}": tensor for name, tensor in filled.items()},
-        "kv_batches": call.key.shape[0],
-        "splits": shares.splits,
-        "tasks": shares.tasks,
-        "tasks_own_heads": int(shares.tasks_own_heads),
-        **{f"capture_gradients.t{slot}": summands for slot, summands in tensor_copies.items()},
-    }
-    _launch("backward", call, arguments, differentiated)
+    run(
+        {
+            "grad_out": upstream.grad_out,
+            "row_terms": terms.contiguous(),
+            **{f"grad_{name}": tensor for name, tensor in filled.items()},
+            "kv_batches": shares.kv_batches,
+            "splits": shares.splits,
+            "tasks": shares.tasks,
+            "tasks_own_heads": int(shares.tasks_own_heads),
+            **{f"capture_gradients.t{slot}": parts for slot, parts in tensor_copies.items()},
+        }
+    )
     if wanted.query:
         gradients.query.copy_(_total(filled["query"])[..., :depth])
     return gradients._replace(
@@ -95,27 +116,35 @@ def _total(copies: Tensor) -> Tensor:
     return copies[0] if len(copies) == 1 else copies.sum(0)
 
 
-class _BackwardShares(NamedTuple):
+class BackwardShares(NamedTuple):
+    kv_batches: int
     splits: int  # The keys of one head are cut into this many parts.
     tasks: int
     tasks_own_heads: bool = False
 
 
-def _share_backward(call: AttentionCall, differentiated: tuple[int, ...]) -> _BackwardShares:
-    batches, kv_heads, keys, _ = call.key.shape
-    threads = torch.get_num_threads()
+def share_backward(
+    call: AttentionCall,
+    differentiated: tuple[int, ...],
+    batches: int,
+    keys: int,
+    largest_share: float,
+) -> BackwardShares:
+    """The dearest of the batch's entries has `keys` keys, and `largest_share` of the work."""
+    kv_heads, threads = call.key.shape[1], torch.get_num_threads()
     copy_bytes = 8 * sum(call.captures.tensors[slot].numel() for slot in differentiated)
     affordable = 1 + _MAX_BYTES_OF_EXTRA_COPIES // max(copy_bytes, 1)
     if affordable < threads and all(_is_read_by_head(call.program, s) for s in differentiated):
-        return _BackwardShares(splits=1, tasks=kv_heads, tasks_own_heads=True)
+        return BackwardShares(batches, splits=1, tasks=kv_heads, tasks_own_heads=True)
 
-    heads = batches * kv_heads
+    heads = round(1 / largest_share) * kv_heads
     threads = min(threads, affordable)
     # With few heads, cut each so that the jobs divide evenly among the threads.
     even = threads // math.gcd(heads, threads) if heads < 4 * threads else 1
-    splits = min(even, math.ceil(2 * threads / heads), math.ceil(keys / TILE_KEYS), _MAX_SPLITS)
-    jobs = heads * splits
-    return _BackwardShares(splits=splits, tasks=min(jobs, threads) if differentiated else jobs)
+    tiles = max(math.ceil(keys / TILE_KEYS), 1)
+    splits = min(even, math.ceil(2 * threads / heads), tiles, _MAX_SPLITS)
+    jobs = batches * kv_heads * splits
+    return BackwardShares(batches, splits, tasks=min(jobs, threads) if differentiated else jobs)
 
 
 def _is_read_by_head(program: Program, slot: int) -> bool:

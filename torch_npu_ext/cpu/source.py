@@ -20,7 +20,7 @@ LARGEST_INLINED = 200  # Mods with more nodes are called instead, which bounds t
 _BEFORE_MODS = ("elementary", "call", "threads", "mod_operations", "bounds")
 _ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
 _AFTER_MODS = {
-    "forward": (*_ATTENTION, "partition", "forward"),
+    "forward": (*_ATTENTION, "paging", "partition", "even_partition", "forward"),
     "backward": (*_ATTENTION, "backward"),
     "classify": ("masking", "classify"),
 }
@@ -28,6 +28,9 @@ _AFTER_MODS = {
 
 def render_source(spec: KernelSpec) -> str:
     size = sum(len(mod.nodes) for mod in lower(spec.program) if mod)
+    after_mods = _AFTER_MODS[spec.kind]
+    if spec.is_ragged:
+        after_mods = tuple(name.replace("even_", "ragged_") for name in after_mods)
     real = "double" if spec.dtype == "float64" else "float"
     return "\n\n".join(
         [
@@ -35,13 +38,14 @@ def render_source(spec: KernelSpec) -> str:
             f"#define ENTRY_POINT {_EXPORTED} void {ENTRY_POINT}",
             f"#define MOD_INLINE {'NOINLINE' if size > LARGEST_INLINED else 'INLINE'}",
             f"using Real = {real};",
+            f"constexpr bool kRagged = {int(spec.is_ragged)};",
             header(__package__, "passes"),
             *(header(SHARED_HEADERS, name) for name in ("simd", "storage")),
             *(header(__package__, name) for name in _BEFORE_MODS),
             f"using Stored = {FORMATS[spec.dtype]};",
             f"using Long = {'I32' if spec.integers_fit_32_bits else 'I64'};",
             *_mods(spec),
-            *(header(__package__, name) for name in _AFTER_MODS[spec.kind]),
+            *(header(__package__, name) for name in after_mods),
             "\n".join(layout_assertions(spec)),
         ]
     )

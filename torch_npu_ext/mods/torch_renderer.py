@@ -81,7 +81,12 @@ class TorchRenderer:
         return (self.captures.ints if node.op == "int" else self.captures.floats)[node.attr]
 
     def fault_error(self, mod: LoweredMod, position: Sequence[int]) -> Exception:
-        """The error to raise for a fault at (batch, head, query, key)."""
+        """The error to raise for a fault at (batch, head, query, key). It keeps that `position`."""
+        error: Any = self._explained_fault(mod, position)
+        error.position = tuple(position)
+        return error
+
+    def _explained_fault(self, mod: LoweredMod, position: Sequence[int]) -> Exception:
         inputs = {
             name: torch.tensor(index, device=self._device)
             for name, index in zip(INDICES, position, strict=True)
@@ -89,7 +94,7 @@ class TorchRenderer:
         if mod.role == "score_mod":
             dtype = DTYPES[mod.nodes[mod.result].dtype]
             inputs["score"] = torch.zeros((), dtype=dtype, device=self._device)
-        place = "b={}, h={}, q_idx={}, kv_idx={}".format(*position)
+        place = describe_position(position)
         for check in mod.checks:
             failed, operand = self.evaluate(mod.nodes, [check.failed, check.operand], inputs)
             if not failed:
@@ -109,6 +114,10 @@ class TorchRenderer:
             f"flex_attention: {mod.role} computes an index or a divisor from the score, and it is "
             f"out of range at {place}. Clamp it."
         )
+
+
+def describe_position(position: Sequence[int]) -> str:
+    return "b={}, h={}, q_idx={}, kv_idx={}".format(*position)
 
 
 def readable(tensor: Tensor) -> Tensor:

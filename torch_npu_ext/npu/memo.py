@@ -2,7 +2,8 @@
 
 A memo belongs to a graph, its numbers and its tensors. It is dropped when one of those tensors is
 edited or freed. A mod without tensors has nothing to follow, so its memo lasts as long as the
-Python function does, or a forward that awaits its backward.
+Python function does, or a forward that awaits its backward. A compiled graph has no such function,
+so there only newer memos push it out.
 """
 
 import contextlib
@@ -24,8 +25,11 @@ Value = TypeVar("Value")
 _MAX_MEMOS, _BUDGETS_KEPT = 32, 2
 
 # The most recently used comes last.
-_kept: dict[Hashable, "Memo"] = {}
+_kept: dict[Any, "Memo"] = {}
+# An aclgraph holds the addresses of these, and nothing tells us when it is freed.
+_in_aclgraphs: dict[Hashable, dict[Hashable, Any]] = {}
 _vouched_versions = WeakIdKeyDictionary()
+_distrusted = WeakIdKeyDictionary()
 _functions: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("mods", default=())
 
 
@@ -133,6 +137,18 @@ def vouch_for(tensors: Sequence[Tensor]) -> None:
             _vouched_versions[base_of(tensor)] = _state(base_of(tensor))
 
 
+def distrust(tensors: Sequence[Tensor]) -> None:
+    """For the tensors of an aclgraph: a replay may edit them and leave their versions alone."""
+    for tensor in tensors:
+        _distrusted[base_of(tensor)] = True
+
+
+def of_tensors(
+    tensors: Sequence[Tensor], setting: Hashable, in_graph: bool = False, stream: int | None = None
+) -> Memo:
+    return memo_of(None, Captures((), (), ()), tensors, setting, in_graph, stream)
+
+
 def with_version(tensor: Tensor) -> Tensor:
     """The tensor, or a copy if it is an inference tensor, whose edits nothing counts."""
     if not torch.is_inference_mode_enabled():
@@ -141,22 +157,16 @@ def with_version(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
-def memo_of(
-    graph: Graph | None,
-    captures: Captures,
-    lists: Sequence[Tensor],
-    setting: Hashable,
-    in_graph: bool,
-) -> Memo:
-    """`setting` is all else that the remembered values depend on."""
+def _identity(
+    graph: Graph | None, captures: Captures, lists: Sequence[Tensor], setting: Hashable
+) -> tuple[Hashable, list[Tensor]]:
+    """All that a memo's values depend on, and the device's tensors among that."""
     slots = {
         op: sorted({node.attr for node in graph or () if node.op == op})
         for op in ("int", "float", "lookup")
     }
     used = [*(captures.tensors[slot] for slot in slots["lookup"]), *lists]
     tensors = [tensor for tensor in used if not tensor.is_cpu]
-    if any(tensor.is_inference() for tensor in tensors):
-        return Memo()  # It has no version by which an edit would show.
     numbers = (
         *(captures.ints[slot] for slot in slots["int"]),
         *(captures.floats[slot] for slot in slots["float"]),
@@ -164,16 +174,52 @@ def memo_of(
     )
     views = tuple((t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors)
     # Unlike ==, the text of a number tells 0.0 from -0.0, and finds a NaN again.
-    key = (graph, repr(numbers), tuple(t.is_cpu for t in used), views, setting, budget_bytes())
+    places = tuple(t.is_cpu for t in used)
+    return (graph, repr(numbers), places, views, setting, budget_bytes()), tensors
+
+
+def memo_of(
+    graph: Graph | None,
+    captures: Captures,
+    lists: Sequence[Tensor],
+    setting: Hashable,
+    in_graph: bool,
+    stream: int | None,
+) -> Memo:
+    """`setting` is all else that the remembered values depend on."""
+    identity, tensors = _identity(graph, captures, lists, setting)
+    if any(tensor.is_inference() or base_of(tensor) in _distrusted for tensor in tensors):
+        return Memo()  # No version would show an edit.
     if not in_graph:
         vouch_for(tensors)
     elif any(_vouched_versions.get(base) != _state(base) for base in map(base_of, tensors)):
         return Memo()
+    key = (identity, stream)
     memo = _kept.get(key)
     if memo is None or not memo.is_current(tensors):
         memo = Memo(key, tensors)
-    if tensors or key in _kept:
+    if tensors or key in _kept or in_graph:
         _keep(memo)
     for function in _functions.get():
         memo.keep_for(function)
+    return memo
+
+
+def memo_in_capture(
+    graph: Graph | None, captures: Captures, lists: Sequence[Tensor], setting: Hashable
+) -> Memo:
+    """It has the masks that a warm-up made from no tensor, on any stream, and serves one call.
+
+    What a capture itself makes is only filled by a replay, and so cannot be kept.
+    """
+    identity, tensors = _identity(graph, captures, lists, setting)
+    distrust(tensors)
+    memo = Memo()
+    if not tensors:
+        constants = _in_aclgraphs.setdefault(identity, {})
+        for (of_kept, _), kept in list(_kept.items()):
+            for name, value in kept._values.items() if of_kept == identity else ():
+                if _device_bytes(value):
+                    constants.setdefault(name, value)
+        memo._values.update(constants)
     return memo

@@ -5,16 +5,12 @@ from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.targets.interface import Array, Launch
 
 
-def with_keys_for_each_entry(launch: Launch) -> Launch:
+def fitted_to_batch(facts: Facts, launch: Launch) -> Launch:
     if not shares_keys(launch.query, launch.key):
         return launch
-    key, value = (a.expand(launch.query.shape[0], *a.shape[1:]) for a in (launch.key, launch.value))
-    return launch._replace(key=key, value=value)
-
-
-def fitted_to_batch(facts: Facts, launch: Launch) -> Launch:
     if not facts.folds_batch:
-        return with_keys_for_each_entry(launch)
+        key, value = (a.expand(launch.query.shape[0], *a.shape[1:]) for a in launch.qkv[1:])
+        return launch._replace(key=key, value=value)
     masking = launch.masking
     hidden, bias = (
         None

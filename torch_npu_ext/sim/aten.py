@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.sim import counting
+from torch_npu_ext.sim import aclgraph, counting
 
 # Arguments that the device also takes from the CPU, beyond the 0-dim tensors that any op takes.
 HOST_ARGUMENTS = {
@@ -35,6 +35,8 @@ def has_cpu_kernel(op: Any) -> bool:
 
 def run_cpu_kernel(op: Any, /, **arguments: Any) -> Any:
     if _waits_for_values(op, arguments):
+        if aclgraph.recording():
+            aclgraph.refuse(f"{op.name()}, which waits for the device's values")
         counting.count_host_read()
     counting.note_operands(op._opname, arguments.values())
     _wrap_numbers(op, arguments)
@@ -81,9 +83,11 @@ def _device_randomness(arguments: dict[str, Any]) -> Iterator[None]:
         raise RuntimeError(
             f"Expected a 'npu' device type for generator but found '{source.device.type}'"
         )
-    offset = source.get_offset()
-    source.set_offset(offset + 4)  # it must stay a multiple of 4
-    generator = torch.Generator().manual_seed(hash((source.initial_seed(), offset)))
+    generator = torch.Generator()
+    if not aclgraph.recording():  # A captured op draws at each replay.
+        offset = source.get_offset()
+        source.set_offset(offset + 4)  # it must stay a multiple of 4
+        generator.manual_seed(hash((source.initial_seed(), offset)))
     if "generator" in arguments:
         arguments["generator"] = generator
         yield

@@ -42,7 +42,8 @@ def _load(soname: str, source: str, *flags: str) -> ctypes.CDLL:
 @functools.cache
 def runtime() -> ctypes.CDLL:
     """Loads all the stand-ins, and returns the one that holds every function."""
-    simulated = (Path(__file__).parent / "csrc" / "runtime.h").read_text()
+    headers = (Path(__file__).parent / "csrc" / name for name in ("runtime.h", "aclgraph.h"))
+    simulated = "".join(header.read_text() for header in headers)
     refused = sorted(imported_symbols() - set(_DEFINED.findall(simulated)))
     refusals = "".join(f'EXPORT void {name}() {{ refuse("{name}"); }}\n' for name in refused)
     library = _load(_RUNTIME, simulated + refusals, "-fexceptions", "-frtti")

@@ -1,6 +1,7 @@
 """Counts the work that the simulated device is given."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import threading
@@ -33,6 +34,7 @@ _SLOW_IN_INT64 = frozenset(
 _lock = threading.Lock()
 # Each open block, with the bytes that were allocated when it began.
 _open: dict[Counters, int] = {}
+_is_paused = contextvars.ContextVar("is_paused", default=False)
 
 
 @contextlib.contextmanager
@@ -72,7 +74,19 @@ def count_launch(name: str) -> None:
             counted.launches[name] += 1
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For arithmetic that the device would not do, such as that of a capture."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
 def _add(field: str, amount: int) -> None:
+    if _is_paused.get():
+        return
     with _lock:
         for counted in _open:
             setattr(counted, field, getattr(counted, field) + amount)

@@ -70,7 +70,8 @@ def _kernel(op: Any) -> Callable[..., Any]:
     if (simulation := _simulation_of(op)) is None:
         return functools.partial(_refuse, op.name())
     name = op._schema.name
-    return Kernel(op, simulation, _HOST_ARGUMENTS.get(name, ()), _HOST_RESULTS.get(name, ()))
+    on_host = _HOST_ARGUMENTS.get(name, ()), _HOST_RESULTS.get(name, ())
+    return Kernel(op, simulation, *on_host, is_launch=name not in vendor.ON_HOST_ONLY)
 
 
 def _computes_at_autograd_key(op: Any) -> bool:
@@ -84,13 +85,7 @@ def _composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(_refuse, op.name())
 
 
-def _refuse_capture(*args: Any, **kwargs: Any) -> NoReturn:
-    """Left to fail inside CANN, a capture would leave the allocator of some releases unusable."""
-    raise NotImplementedError("The simulated Ascend does not simulate aclgraph (aclmdlRICapture).")
-
-
 def install() -> None:
-    torch.get_device_module("npu").NPUGraph.capture_begin = _refuse_capture
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
     _libraries.extend(libraries.values())
 

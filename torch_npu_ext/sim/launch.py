@@ -1,13 +1,16 @@
 """Runs a function of CPU tensors as a kernel of the simulated device."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_npu_ext.compat.dispatcher import tree_flatten
 from torch_npu_ext.compat.tracing import never_compiled
-from torch_npu_ext.sim import counting
+from torch_npu_ext.sim import aclgraph, counting
+from torch_npu_ext.sim.aclgraph import Recording, Task
 from torch_npu_ext.sim.memory import host_arithmetic, host_storage, on_host, to_device
 
 
@@ -23,15 +26,16 @@ class Kernel:
         function: Callable[..., Any],
         host_arguments: Collection[str] = (),
         host_results: Collection[int] = (),
+        is_launch: bool = True,
     ) -> None:
-        self.op, self.function = op, function
+        self.op, self.function, self.is_launch = op, function, is_launch
         self.host_arguments, self.host_results = host_arguments, host_results
 
     @never_compiled  # Dynamo watches every Python frame that runs after a graph break
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        schema = self.op._schema
-        with host_arithmetic():
-            call = _Call(self.op.name())
+        schema, recording = self.op._schema, aclgraph.recording() if self.is_launch else None
+        with host_arithmetic(), counting.paused() if recording else contextlib.nullcontext():
+            call = _Call(self.op.name(), recording)
             arguments = {}
             for position, parameter in enumerate(schema.arguments):
                 name = parameter.name
@@ -39,6 +43,8 @@ class Kernel:
                 by_keyword = kwargs.get(name, parameter.default_value)
                 value = args[position] if position < len(args) else by_keyword
                 arguments[name] = call.lower(parameter, value, name in self.host_arguments)
+            if recording:
+                call.check_host_operands(arguments)
             results = self.function(**arguments)
             call.write_outputs()
             if len(schema.returns) == 1:
@@ -50,16 +56,36 @@ class Kernel:
                 )
             else:
                 results = None
-        counting.count_launch(schema.name)
+            if recording:
+                recording.add(self._task(call, arguments, results))
+            elif self.is_launch:
+                counting.count_launch(schema.name)
         counting.note_memory()
         return results
+
+    def _task(self, call: "_Call", arguments: dict[str, Any], results: Any) -> Task:
+        """Like the device, it knows only addresses, and keeps no memory alive."""
+        made = set(map(id, call.made))
+        places = [on_host(leaf) if id(leaf) in made else None for leaf in tree_flatten(results)[0]]
+        outputs = [(result, on_host(output)) for result, output in call.outputs]
+
+        def run() -> None:
+            again = tree_flatten(self.function(**arguments))[0]
+            for result, place in (*zip(again, places, strict=False), *outputs):
+                if place is not None:
+                    place.copy_(result)
+            counting.count_launch(self.op._schema.name)
+
+        return Task(call.name, run)
 
 
 class _Call:
     """The tensors of one launch, on both sides."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, recording: Recording | None) -> None:
+        self.name, self.recording = name, recording
+        self.made: list[Tensor] = []
+        self.from_host: list[Tensor] = []
         self.storages: dict[int, torch.UntypedStorage] = {}
         self.originals: list[tuple[Tensor, Tensor]] = []
         self.outputs: list[tuple[Tensor, Tensor]] = []
@@ -76,6 +102,8 @@ class _Call:
         if value.device.type != "npu":
             is_scalar = value.dim() == 0 and not parameter.is_write
             if value.device.type == "cpu" and (may_be_on_host or is_scalar):
+                if self.recording:
+                    return self._in_capture(parameter, value)
                 self.originals.append((value, value))
                 if parameter.is_write:
                     counting.count_host_read()
@@ -93,12 +121,28 @@ class _Call:
         if address not in self.storages:
             self.storages[address] = host_storage(address, storage.nbytes())
         alias = on_host(value, self.storages[address])
+        if self.recording and parameter.is_write:
+            self.recording.will_write(alias)
         if parameter.is_out:
             # The kernel may resize it, which it cannot do to memory that it does not own.
             alias = alias.clone()
             self.outputs.append((alias, value))
         self.originals.append((alias, value))
         return alias
+
+    def _in_capture(self, parameter: Any, on_cpu: Tensor) -> Tensor:
+        if parameter.is_write:
+            aclgraph.refuse(f"a copy to the host ({self.name})")
+        is_copied = "copy" in self.name or (parameter.name == "indices" and on_cpu.dim() > 0)
+        if not is_copied:
+            return on_cpu.clone()  # The host reads it now, so its value is frozen.
+        self.from_host.append(on_cpu)
+        return on_cpu
+
+    def check_host_operands(self, arguments: dict[str, Any]) -> None:
+        for tensor in self.from_host:
+            if not (arguments.get("non_blocking") and tensor.is_pinned()):
+                aclgraph.refuse(f"a copy from the host ({self.name}) unless it is pinned and async")
 
     def write_outputs(self) -> None:
         for result, output in self.outputs:
@@ -112,4 +156,9 @@ class _Call:
         if not isinstance(result, Tensor):
             return result
         original = next((value for alias, value in self.originals if alias is result), None)
-        return to_device(result) if original is None else original
+        if original is not None:
+            return original
+        self.made.append(made := to_device(result))
+        if self.recording:
+            self.recording.has_made(on_host(made))
+        return made

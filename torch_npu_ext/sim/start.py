@@ -83,11 +83,12 @@ def enable() -> None:
                 "Use `npu-ext sim`, call sim.enable() before anything asks for a GPU, or install "
                 "torch's CPU build."
             )
-        from torch_npu_ext.sim import cann, counting, dispatch, inductor
+        from torch_npu_ext.sim import aclgraph, cann, counting, dispatch, inductor
         from torch_npu_ext.sim.ge import engine
 
         state.chip = chips.CHIPS[chips.requested_name()]
         cann.runtime().sim_set_chip(state.chip.soc_name.encode(), state.chip.cann.encode())
+        aclgraph.install()
         # With the queue on, torch_npu's own copies would run on another thread, after our kernels.
         os.environ["TASK_QUEUE_ENABLE"] = "0"
         # Otherwise a child process, such as a compile worker, would die in `import torch`.

@@ -49,20 +49,20 @@ class BackwardWorker {
   bool failed() const { return arena_.failed(); }
 
   NOINLINE void run_job(i64 kv_batch, i64 kv_head, i64 split, i64 copy) {
-    kv_head_ = kv_head, split_ = split, copy_ = copy;
+    kv_head_ = kv_head, split_ = split, copy_ = copy, sequence_ = in_.sequence(kv_batch);
     const i64 sharers = in_.batches() / call_.kv_batches;
-    for (i64 first = split * kTileKeys; first < in_.keys(); first += call_.splits * kTileKeys) {
-      const i64 count = lesser<i64>(kTileKeys, in_.keys() - first);
+    for (i64 first = split * kTileKeys; first < sequence_.keys; first += call_.splits * kTileKeys) {
+      const i64 count = lesser<i64>(kTileKeys, sequence_.keys - first);
       key_rows_ = {};
       clear(grad_keys_, count * depth_);
       clear(grad_values_, count * width_);
       for (i64 batch = kv_batch * sharers; batch < (kv_batch + 1) * sharers; ++batch) {
-        visibility_.move_to(batch, first, in_.keys());
+        visibility_.move_to(batch, sequence_, first);
         has_columns_ = false;
         for (i64 head = kv_head * in_.group(); head < (kv_head + 1) * in_.group(); ++head) {
-          for (i64 query = 0; query < in_.queries(); query += kStripRows) {
+          for (i64 query = 0; query < sequence_.queries; query += kStripRows) {
             // A hidden strip costs less than a look at the clock.
-            const bool was_visible = visit_strip(head, query, lesser<i64>(kStripRows, in_.queries() - query));
+            const bool was_visible = visit_strip(head, query, lesser<i64>(kStripRows, sequence_.queries - query));
             if ((was_visible || query == 0) && is_interrupted(call_.runtime)) return;
           }
         }
@@ -73,10 +73,12 @@ class BackwardWorker {
   }
 
  private:
+  i64 first_key() const { return sequence_.first_key + visibility_.keys.first; }
+
   NOINLINE void write_tile(const View<Stored::Raw, 4>& gradient, i64 kv_batch, const Real* totals, i64 stride) {
     const MaskedKeys& tile = visibility_.keys;
     for (i64 k = 0; gradient.data && k < tile.count; ++k) {
-      write_row<Stored>(gradient.at(kv_batch, kv_head_, tile.first + k), totals + k * stride, gradient.size[3], 1);
+      write_row<Stored>(gradient.at(kv_batch, kv_head_, first_key() + k), totals + k * stride, gradient.size[3], 1);
     }
   }
 
@@ -87,7 +89,7 @@ class BackwardWorker {
     for (i64 r = 0; r < rows; r += rows_[r].run) rows_[r] = map_.row(tile.batch, head, first_query + r);
     rows_[rows - 1] = map_.row(tile.batch, head, first_query + rows - 1);
     if (!visibility_.may_see(rows_, rows)) return false;
-    map_.list_rows(tile.batch, head * in_.queries() + first_query, rows, rows_);
+    map_.list_rows(tile.batch, head * sequence_.queries + first_query, rows, rows_);
 
     Right queries{}, grad_out{};
     Span spans[kStripGroups];
@@ -102,8 +104,9 @@ class BackwardWorker {
       if (!key_rows_.data) pack_tile();
       if (!has_columns_) columns_.prepare(call_.captures, tile.batch, tile.first), has_columns_ = true;
       if (!queries.data) {
-        queries = pack_rows(Rows(in_.query, tile.batch, head, first_query, rows), in_.scale, packed_queries_);
-        grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_query, rows), 1, packed_grad_out_);
+        const i64 first_row = sequence_.first_query + first_query;
+        queries = pack_rows(Rows(in_.query, tile.batch, head, first_row, rows), in_.scale, packed_queries_);
+        grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_row, rows), 1, packed_grad_out_);
       }
       visit_group(r, count, span);
     }
@@ -131,10 +134,10 @@ class BackwardWorker {
 
   void pack_tile() {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
-    if (!in_.is_decoding()) key_columns_ = pack_transposed(keys, spare_, packed_key_columns_);
+    const Rows keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
+    if (!in_.is_decoding(sequence_)) key_columns_ = pack_transposed(keys, spare_, packed_key_columns_);
     key_rows_ = pack_panels(keys, in_.scale, packed_key_rows_);
-    const Rows values(in_.value, tile.batch, kv_head_, tile.first, tile.count);
+    const Rows values(in_.value, tile.batch, kv_head_, first_key(), tile.count);
     value_columns_ = pack_transposed(values, spare_, packed_value_columns_);
   }
 
@@ -142,8 +145,8 @@ class BackwardWorker {
     const MaskedKeys& tile = visibility_.keys;
     Real *weights = weights_ + first_row * kScoreStride, *grads = grad_scores_ + first_row * kScoreStride;
     const Left queries{packed_queries_ + first_row * depth_, depth_};
-    if (in_.is_decoding()) {
-      const Rows keys(in_.key, tile.batch, kv_head_, tile.first, tile.count);
+    if (in_.is_decoding(sequence_)) {
+      const Rows keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
       dot_products(count, queries, keys, span, spare_, weights);
     } else {
       multiply(count, queries, key_columns_, in_.depth(),
@@ -152,10 +155,10 @@ class BackwardWorker {
     multiply(count, {packed_grad_out_ + first_row * width_, width_}, value_columns_,
              in_.value_depth(), {grads, kScoreStride, span.first_column(), span.end_column(), nullptr});
     const QueryRow& top = rows_[first_row];
-    const i64 stride = call_.grad_query.stride[3];
-    Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top.index * stride;
-    const Rows next_queries(in_.query, tile.batch, top.head, top.index + kStripRows, count);
-    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top.index + kStripRows, count);
+    const i64 stride = call_.grad_query.stride[3], top_row = sequence_.first_query + top.index;
+    Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top_row * stride;
+    const Rows next_queries(in_.query, tile.batch, top.head, top_row + kStripRows, count);
+    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top_row + kStripRows, count);
     for (int r = 0; r < count; ++r) {
       // A row at a time, so that these arrive while the arithmetic goes on.
       if (call_.grad_query.data) prefetch<kToL1>(grad_query + r * stride, depth_);
@@ -171,7 +174,7 @@ class BackwardWorker {
   // Turns a row's scores into weights, and the weights' gradients into the scores'.
   NOINLINE void differentiate_row(int r, Span span, const Bool* visible) {
     const i64 batch = visibility_.keys.batch;
-    const Real* terms = call_.row_terms.at(batch, rows_[r].head, rows_[r].index);
+    const Real* terms = call_.row_terms.at(batch, rows_[r].head, sequence_.first_query + rows_[r].index);
     const RealV shift = splat<RealV>(terms[0]), inverse_sum = splat<RealV>(terms[1]), delta = splat<RealV>(terms[2]);
     RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
     RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
@@ -195,6 +198,7 @@ class BackwardWorker {
   const BlockMap& map_;
   const i64 depth_, width_;
   i64 kv_head_, split_, copy_;
+  Sequence sequence_;
   Visibility visibility_;
   Score::Columns columns_;
   bool has_columns_;
@@ -222,7 +226,8 @@ ENTRY_POINT(const BackwardCall& call) {
         continue;
       }
       for (i64 job = task; job < jobs; job += tasks.count) {
-        worker.run_job(job / splits / in.kv_heads(), job / splits % in.kv_heads(), job % splits, task);
+        const i64 rank = job / splits / in.kv_heads();
+        worker.run_job(kRagged ? in.by_cost.data[rank] : rank, job / splits % in.kv_heads(), job % splits, task);
       }
     }
   });

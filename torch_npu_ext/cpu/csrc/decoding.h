@@ -8,7 +8,7 @@
 class Lookahead {
  public:
   INLINE Lookahead(const Rows& rows, int block, int pass, int share)
-      : first_(rows.data + (block + kLanes + pass * share) * rows.stride), stride_(rows.stride), share_(share) {}
+      : first_(rows.row(block + kLanes + pass * share)), stride_(rows.stride), share_(share) {}
 
   static int share_of(int passes) { return (kLanes + passes - 1) / passes; }
 
@@ -28,7 +28,7 @@ static NOINLINE void dot_products(int count, Left queries, const Rows keys, Span
                                   Real* scores) {
   const int share = Lookahead::share_of(count);
   for (int first = span.first_column(); first < span.end_column(); first += kLanes) {
-    const RowBlock block(keys, first, keys.count, spare);
+    const RowBlock block(keys, first, 0, keys.count, spare);
     for (int r = 0; r < count; ++r) {
       const Lookahead lookahead(keys, first, r, share);
       RealV sums[kLanes];
@@ -50,7 +50,7 @@ static NOINLINE void weigh_values(int count, const Real* weights, const Rows val
   clear(totals, count * c.row_stride);
   const int share = Lookahead::share_of(count);
   for (int first = span.first_column(); first < span.end; first += kLanes) {
-    const RowBlock block(values, first, span.end, spare);
+    const RowBlock block(values, first, span.first, span.end, spare);
     for (int r = 0; r < count; ++r) {
       const Lookahead lookahead(values, first, r, share);
       Real* row = totals + r * c.row_stride;

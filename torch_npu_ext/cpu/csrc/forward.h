@@ -9,6 +9,7 @@ struct ForwardCall {
   View<Stored::Raw, 4> out;
   View<Real, 3> lse, row_max;  // null if they are not wanted
   View<Real, 3> row_sum;       // null to count the pairs and compute nothing
+  i64 most_splits;             // of the keys of one sequence, in a ragged call
   Captures captures;
 };
 
@@ -54,12 +55,12 @@ class ForwardWorker {
 
   // Attends to every `splits`-th tile: a half-filled cache is then shared out evenly.
   NOINLINE void attend(const Strip& strip, i64 split, i64 splits, const Softmax& softmax) {
-    strip_ = strip, softmax_ = softmax;
-    map_.list_rows(strip.batch, strip.kv_head * in_.group() * in_.queries() + strip.first_row, strip.rows, rows_);
+    strip_ = strip, softmax_ = softmax, sequence_ = in_.sequence(strip.batch);
+    map_.list_rows(strip.batch, strip.kv_head * in_.group() * sequence_.queries + strip.first_row, strip.rows, rows_);
     for (int r = 0; r < strip.rows; ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
     clear(started_, kMaxStripGroups);
-    for (i64 first = split * kTileKeys; first < in_.keys(); first += splits * kTileKeys) {
-      visibility_.move_to(strip.batch, first, in_.keys());
+    for (i64 first = split * kTileKeys; first < sequence_.keys; first += splits * kTileKeys) {
+      visibility_.move_to(strip.batch, sequence_, first);
       if (!visibility_.may_see(rows_, strip.rows)) continue;
       if (is_interrupted(call_.runtime)) break;
       attend_to_tile(first + splits * kTileKeys);
@@ -74,14 +75,14 @@ class ForwardWorker {
 
   NOINLINE void attend_to_tile(i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys(in_.key, tile.batch, strip_.kv_head, tile.first, tile.count);
-    const Rows values(in_.value, tile.batch, strip_.kv_head, tile.first, tile.count);
-    const bool decoding = in_.is_decoding();
+    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
+    const bool decoding = in_.is_decoding(sequence_);
     Right key_columns{}, value_rows{};
     bool prepared = false;
     // While the products run, the next tile comes in from memory, a few rows for each group.
-    i64 ahead = next_tile - tile.first;
-    const i64 ahead_end = lesser(next_tile + kTileKeys, in_.keys()) - tile.first;
+    i64 ahead = kRagged && keys.offsets ? kTileKeys : next_tile - tile.first;
+    const i64 ahead_end = ahead + lesser<i64>(kTileKeys, sequence_.keys - next_tile);
 
     for (int r = 0; r < strip_.rows; r += kGroupRows) {
       if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
@@ -128,7 +129,8 @@ class ForwardWorker {
   NOINLINE void start_group(int first_row, int count) {
     started_[first_row / kGroupRows] = true;
     for (int r = first_row, end = first_row + count; r < end;) {
-      const Rows run(in_.query, strip_.batch, rows_[r].head, rows_[r].index, lesser<i64>(rows_[r].run, end - r));
+      const Rows run(in_.query, strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index,
+                     lesser<i64>(rows_[r].run, end - r));
       pack_rows(run, in_.scale, packed_queries_ + r * depth_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
       r += run.count;
@@ -196,6 +198,8 @@ class ForwardWorker {
   const BlockMap& map_;
   const i64 depth_, width_;
   Strip strip_;
+  Sequence sequence_;
+  TileFinder key_finder_, value_finder_;
   Softmax softmax_;
   Visibility visibility_;
   Score::Columns columns_;
@@ -224,10 +228,11 @@ NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 
 
 NOINLINE void write_results(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
   if (!call.row_sum.data) return;
-  const i64 b = strip.batch, queries = call.attention.queries();
-  i64 h = strip.kv_head * call.attention.group() + strip.first_row / queries, q = strip.first_row % queries;
+  const Sequence sequence = call.attention.sequence(strip.batch);
+  const i64 b = strip.batch, queries = sequence.queries, first = sequence.first_query;
+  i64 h = strip.kv_head * call.attention.group() + strip.first_row / queries, q = first + strip.first_row % queries;
   for (int r = 0; r < strip.rows; ++r, ++q) {
-    if (q == queries) ++h, q = 0;
+    if (q == first + queries) ++h, q = first;
     const Real sum = sum_of_lanes(softmax.sum[r]);
     Real* weighted = softmax.weighted + r * width;
     if (sum == 0) clear(weighted, width);  // even if the values that it does not see are NaN
@@ -242,31 +247,29 @@ NOINLINE void write_results(const ForwardCall& call, const Strip& strip, const S
 
 ENTRY_POINT(const ForwardCall& call) {
   const Attention& in = call.attention;
-  Partition parts(in, call.runtime.threads);
-  const i64 width = round_up(in.value_depth(), kLanes);
-  const bool split = parts.splits > 1;
+  Partition parts(call.runtime, in, call.most_splits);
+  const i64 width = round_up(in.value_depth(), kLanes), share_rows = lesser<i64>(parts.most_rows(), kBundleRows);
   const BlockMap map(call.runtime, in);
   Softmax shares;
-  const Arena arena(call.runtime, [&](Arena& a) {
-    shares.allocate(a, split ? parts.pieces() * parts.most_rows() : 0, width);
-  });
+  const Arena arena(call.runtime, [&](Arena& a) { shares.allocate(a, parts.split_tasks() * share_rows, width); });
   if (call.runtime.report->failure) return;
-  const auto share = [&](i64 task) { return shares.from_row(task * parts.most_rows(), width); };
+  const auto share = [&](i64 number) { return shares.from_row(number * share_rows, width); };
 
   run_on_threads(call.runtime, parts.threads, [&] {
     ForwardWorker worker(call, parts.most_rows(), map);
-    for (i64 task; !worker.failed() && !is_interrupted(call.runtime) && parts.take(task);) {
-      const Strip strip = parts.strip(task);
-      worker.attend(strip, task % parts.splits, parts.splits, split ? share(task) : worker.own);
-      if (!split) write_results(call, strip, worker.own, width);
+    for (i64 number; !worker.failed() && !is_interrupted(call.runtime) && parts.take(number);) {
+      const Task task = parts.task(number);
+      worker.attend(task.strip, task.split, task.splits, task.splits > 1 ? share(number) : worker.own);
+      if (task.splits == 1) write_results(call, task.strip, worker.own, width);
     }
     __atomic_fetch_add(&call.runtime.report->pairs, worker.pairs, __ATOMIC_RELAXED);
   });
-  if (!split || call.runtime.report->failure || is_interrupted(call.runtime)) return;
+  if (call.runtime.report->failure || is_interrupted(call.runtime)) return;
 
-  for (i64 task = 0; task < parts.pieces(); task += parts.splits) {
-    const Strip strip = parts.strip(task);
-    for (i64 other = 1; other < parts.splits; ++other) merge(share(task), share(task + other), strip.rows, width);
-    write_results(call, strip, share(task), width);
+  for (i64 number = 0; number < parts.split_tasks();) {
+    const Task task = parts.task(number);
+    for (i64 other = 1; other < task.splits; ++other) merge(share(number), share(number + other), task.strip.rows, width);
+    write_results(call, task.strip, share(number), width);
+    number += task.splits;
   }
 }

@@ -12,6 +12,9 @@ template <CacheLevel Level, class T> INLINE void prefetch(const T* first, i64 co
 struct Rows {
   const Stored::Raw* data;
   i64 count, stride, depth, depth_stride;
+  // For rows in pages: where each lies, and whether a page can end inside a RowBlock.
+  const i64* offsets = nullptr;
+  bool has_seams = false;
 
   Rows(const View<const Stored::Raw, 4>& tensor, i64 batch, i64 head, i64 first, i64 rows)
       : data(tensor.at(batch, head, first)),
@@ -20,33 +23,39 @@ struct Rows {
         depth(tensor.size[3]),
         depth_stride(tensor.stride[3]) {}
 
+  INLINE const Stored::Raw* row(i64 number) const {
+    return data + (kRagged && offsets ? offsets[number] : number * stride);
+  }
+
   // Starts to fetch the rows from `first` up to `end`, which may lie past `count`. Ask for a few
   // at a time: once the requests outnumber the core's slots for them, it stalls.
   NOINLINE void prefetch(i64 first, i64 end) const {
-    for (i64 row = first; row < end; ++row) ::prefetch<kToL2>(data + row * stride, depth);
+    for (i64 number = first; number < end; ++number) ::prefetch<kToL2>(row(number), depth);
     asm volatile("");  // or gcc finds that the function has no effect, and drops its calls
   }
 };
 
 // kLanes rows as whole vectors. If their tensor does not hold them so, they are copied to `spare`,
-// with zeros for the rows from `end` on and beyond the depth.
+// with zeros for the rows before `begin` and from `end` on, and beyond the depth.
 class RowBlock {
  public:
-  INLINE RowBlock(const Rows& rows, i64 first, i64 end, Stored::Raw* spare)
-      : data_(rows.data + first * rows.stride), stride_(rows.stride) {
-    if (first + kLanes > end || rows.depth_stride != 1 || rows.depth % kLanes) {
-      data_ = spare, stride_ = copy_padded(rows, first, end, spare);
+  INLINE RowBlock(const Rows& rows, i64 first, i64 begin, i64 end, Stored::Raw* spare)
+      : data_(rows.row(first)), stride_(rows.stride) {
+    const bool is_whole = first >= begin && first + kLanes <= end && !(kRagged && rows.has_seams);
+    if (!is_whole || rows.depth_stride != 1 || rows.depth % kLanes) {
+      data_ = spare, stride_ = copy_padded(rows, first, begin, end, spare);
     }
   }
 
   INLINE RealV read(int row, i64 d) const { return Stored::decode(load(data_ + row * stride_ + d)); }
 
  private:
-  static NOINLINE i64 copy_padded(const Rows& rows, i64 first, i64 end, Stored::Raw* to) {
+  static NOINLINE i64 copy_padded(const Rows& rows, i64 first, i64 begin, i64 end, Stored::Raw* to) {
     const i64 stride = round_up(rows.depth, kLanes);
     clear(to, kLanes * stride);
     for (i64 row = first; row < lesser(first + kLanes, end); ++row, to += stride) {
-      const Stored::Raw* from = rows.data + row * rows.stride;
+      if (row < begin) continue;
+      const Stored::Raw* from = rows.row(row);
       if (rows.depth_stride == 1) __builtin_memcpy(to, from, rows.depth * sizeof *to);
       else for (i64 d = 0; d < rows.depth; ++d) to[d] = from[d * rows.depth_stride];
     }
@@ -62,7 +71,7 @@ static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64
   const i64 whole_panels = rows.depth_stride == 1 ? rows.depth & -kPanel : 0;
   const i64 whole_vectors = rows.depth_stride == 1 ? rows.depth & -kLanes : 0;
   for (i64 row = 0; row < rows.count; ++row) {
-    const Stored::Raw* from = rows.data + row * rows.stride;
+    const Stored::Raw* from = rows.row(row);
     Real* panel = to + row * step;
     for (i64 d = 0; d < whole_panels; d += kPanel, panel += panel_stride) {
       UNROLL for (int v = 0; v < kPanel; v += kLanes) store(panel + v, Stored::decode(load(from + d + v)) * factor);
@@ -92,7 +101,7 @@ INLINE Right pack_panels(const Rows& rows, Real factor, Real* to) {
 static NOINLINE Right pack_transposed(const Rows rows, Stored::Raw* spare, Real* to) {
   const i64 panel_stride = round_up(rows.depth, kLanes) * kPanel;
   for (u64 first = 0; first < rows.count; first += kLanes) {
-    const RowBlock block(rows, first, rows.count, spare);
+    const RowBlock block(rows, first, 0, rows.count, spare);
     Real* column = to + first / kPanel * panel_stride + first % kPanel;
     for (i64 d = 0; d < rows.depth; d += kLanes, column += kLanes * kPanel) {
       RealV square[kLanes];

@@ -8,12 +8,26 @@ struct BlockList {
 // With no more query rows for a key head than this, reading K in place beats transposing it.
 constexpr i64 kMaxDecodeRows = 8;
 
+// The rows of one batch entry. In a ragged call all entries view the same tokens, each its own part.
+struct Sequence {
+  i64 first_query, queries, first_key, keys;
+};
+
 // The inputs that the forward and the backward kernel share.
 struct Attention {
-  View<const Stored::Raw, 4> query, key, value;
+  View<const Stored::Raw, 4> query, key, value;  // the last two are [page, head, row, depth] if paged
   BlockList partial, full;
   i64 q_block, kv_block;
   double scale;
+  // Only a ragged call has these, and Python has checked their values.
+  View<const Sequence, 1> sequences;
+  View<const i64, 1> by_cost;  // the batch entries, the dearest first
+  View<const i32, 2> pages;    // null unless the keys are paged
+
+  INLINE Sequence sequence(i64 batch) const {
+    if constexpr (kRagged) return sequences.data[batch];
+    return {0, queries(), 0, keys()};
+  }
 
   i64 batches() const { return query.size[0]; }
   i64 heads() const { return query.size[1]; }
@@ -24,8 +38,8 @@ struct Attention {
   i64 depth() const { return query.size[3]; }
   i64 value_depth() const { return value.size[3]; }
   // Backward must sum each score in the order that forward did: if scores are large, their last
-  // bit decides a weight. So this is one choice for the whole call.
-  bool is_decoding() const { return group() * queries() <= kMaxDecodeRows; }
+  // bit decides a weight. So this is one choice for the whole batch entry.
+  bool is_decoding(const Sequence& entry) const { return group() * entry.queries <= kMaxDecodeRows; }
 };
 
 struct QueryRow {
@@ -53,15 +67,16 @@ class BlockMap {
 
   NOINLINE QueryRow row(i64 batch, i64 head, i64 query) const {
     const i64 list = (batches_ > 1 ? batch : 0) * heads_ + (heads_ > 1 ? head : 0), block = query / call_.q_block;
-    const i64 end = lesser((block + 1) * call_.q_block, call_.queries());
+    const i64 end = lesser((block + 1) * call_.q_block, call_.sequence(batch).queries);
     return {head, query, states_ + (list * rows_ + block) * columns_, end - query};
   }
 
   // `first` counts the rows of a batch entry head by head.
   NOINLINE void list_rows(i64 batch, i64 first, int count, QueryRow* rows) const {
+    const i64 queries = call_.sequence(batch).queries;
     QueryRow next{};
     for (int r = 0; r < count; ++r, ++next.index, --next.run) {
-      if (!next.run) next = row(batch, (first + r) / call_.queries(), (first + r) % call_.queries());
+      if (!next.run) next = row(batch, (first + r) / queries, (first + r) % queries);
       rows[r] = next;
     }
   }
@@ -109,10 +124,11 @@ class Visibility {
   Bool lanes[kGroupRows][kTileVectors];
 
   Visibility(const Runtime& runtime, const Captures& captures, const BlockMap& map)
-      : keys(runtime, captures), kv_block_(map.call().kv_block), queries_(map.call().queries()) {}
+      : keys(runtime, captures), kv_block_(map.call().kv_block) {}
 
-  void move_to(i64 batch, i64 first_key, i64 end) {
-    keys.move_to(batch, first_key, end);
+  void move_to(i64 batch, const Sequence& sequence, i64 first_key) {
+    keys.move_to(batch, first_key, sequence.keys);
+    queries_ = sequence.queries;
     first_block_ = first_key / kv_block_;
     last_block_ = (first_key + keys.count - 1) / kv_block_;
   }

@@ -12,7 +12,7 @@ from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults
 from torch_npu_ext.npu.pairs import Strip
-from torch_npu_ext.npu.shared_keys import with_keys_for_each_entry
+from torch_npu_ext.npu.shared_keys import fitted_to_batch, unfolded
 from torch_npu_ext.npu.targets.interface import Masking
 
 _MAX_GROUP, _MAX_BATCH, _MAX_KEYS = 64, 65536, 262144
@@ -72,8 +72,9 @@ def forward(job: NpuJob, plan: DecodePlan) -> Results:
         if (hidden := masking.hidden) is not None:
             # With one query, the op may refuse a mask that the batch shares.
             masking = masking._replace(hidden=hidden.expand(job.call.extents[0], *hidden.shape[1:]))
-        launch = with_keys_for_each_entry(vendor.operands(job, strip, masking))
-        out, lse = job.target.decode(launch)
+        launch = vendor.operands(job, strip, masking)
+        results = job.target.decode(fitted_to_batch(job.facts, launch))
+        out, lse = (unfolded(job.facts, result, launch) for result in results)
         # The op gives no maximum. lse with a sum of 1 stands for the same weights.
         ones = job.target.full(lse.shape, 1, torch.float32)
         return vendor.as_flex(job, RowResults(out=out, row_max=lse, row_sum=ones), masking)

@@ -41,6 +41,10 @@ def sequences_of(job: NpuJob) -> Sequences | Obstacle:
 def plan(job: NpuJob) -> OneLaunch | Obstacle:
     if isinstance(sequences := sequences_of(job), Obstacle):
         return sequences
+    return launch_for(job, sequences)
+
+
+def launch_for(job: NpuJob, sequences: Sequences) -> OneLaunch:
     count, mode = len(sequences.is_real), MODE_NAMES[sequences.sparse_mode]
     return OneLaunch(
         description=f"{count} packed sequence{'s' * (count > 1)} and {mode}",

@@ -6,6 +6,7 @@ from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upst
 from torch_npu_ext.meta.attention.routes import FUSED, ROW_MAX, Obstacle, Plan, Route
 from torch_npu_ext.npu import budget, prices, strips
 from torch_npu_ext.npu import vendor_attention as vendor
+from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.targets.interface import Masking
@@ -14,14 +15,17 @@ from torch_npu_ext.npu.targets.interface import Masking
 _LAUNCHES_PER_STRIP = 40
 
 
-def plan(job: NpuJob) -> Plan | Obstacle:
-    if obstacle := vendor.obstacle(job.facts):
-        return obstacle
-    has_bias = vendor.has_bias(job.facts)
-    if has_bias and job.facts.under_ge:
+def obstacle(facts: Facts) -> Obstacle | None:
+    if (found := vendor.obstacle(facts)) is None and vendor.has_bias(facts) and facts.under_ge:
         reason = "under GE the vendor's op would round the bias to 16 bits"
         return Obstacle("bias", reason, "Run this call in eager or under Inductor.")
-    what = "bias, in float32" if has_bias else "mask"
+    return found
+
+
+def plan(job: NpuJob) -> Plan | Obstacle:
+    if found := obstacle(job.facts):
+        return found
+    what = "bias, in float32" if vendor.has_bias(job.facts) else "mask"
     if (count := len(_strips(job))) == 1:
         return Plan(f"one launch of the vendor's attention, with the whole {what}")
     return Plan(f"the vendor's attention on {count} strips of queries, each with its {what}")

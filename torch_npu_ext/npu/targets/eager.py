@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
 from torch_npu_ext.npu.chips import TrainingOps, training_ops
-from torch_npu_ext.npu.targets.interface import SLOPES, Launch, build_compressed_mask
+from torch_npu_ext.npu.targets.interface import SLOPES, Launch, PagedLaunch, build_compressed_mask
 
 _compressed_masks: dict[tuple[torch.device, Any, bool], Tensor] = {}
 
@@ -75,10 +75,14 @@ class EagerTarget:
         key = (self._device, stream_of(self._device), with_prefix)
         if key in _compressed_masks:
             return _compressed_masks[key]
-        mask: Tensor = build_compressed_mask(self, with_prefix)
-        # A mask made during a capture is only filled when that graph is replayed.
         if not is_capturing():
-            _compressed_masks[key] = mask
+            return _compressed_masks.setdefault(key, build_compressed_mask(self, with_prefix))
+        # A capture begins by waiting for the device, so any stream's mask is ready. One that is
+        # made during the capture is only filled by a replay, and so cannot be kept.
+        for (device, _, has_prefix), ready in _compressed_masks.items():
+            if (device, has_prefix) == (self._device, with_prefix):
+                return ready
+        mask: Tensor = build_compressed_mask(self, with_prefix)
         return mask
 
     def _ops(self, launch: Launch) -> TrainingOps:
@@ -126,9 +130,22 @@ class EagerTarget:
             num_key_value_heads=launch.key.shape[1],
             scale=launch.scale,
             input_layout="BNSD",
+            inner_precise=launch.inner_precise_of_inference,
             softmax_lse_flag=True,
         )
         return out, lse
+
+    def paged(self, launch: PagedLaunch) -> tuple[Tensor, Tensor]:
+        hidden, (query, key, value) = launch.masking.hidden, launch.operands()
+        out, lse = torch.ops.npu.npu_fused_infer_attention_score(
+            *(query.contiguous(), key, value),
+            atten_mask=None if hidden is None else hidden.contiguous(),
+            actual_seq_lengths=launch.query_ends,
+            actual_seq_lengths_kv=launch.key_lengths,
+            block_table=launch.table.contiguous(),
+            **launch.settings(),
+        )
+        return out.view(launch.query.shape), lse.view(launch.query.shape[:2])
 
 
 def _operands(launch: Launch) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Runs the Ascend routes inside a torchair converter, where each step adds a GE node."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch_npu_ext.npu.targets.interface import (
     STATISTIC_COLUMNS,
     Array,
     Launch,
+    PagedLaunch,
     Size,
     build_compressed_mask,
     is_static,
@@ -87,9 +89,12 @@ class GeTarget:
         if any(is_static(size) and size == 0 for size in table.shape):
             return constant(0, table.dtype)
         offsets = indices[0]
-        for index, size in zip(indices[1:], table.shape[1:], strict=True):
+        for index, size in zip(indices[1:], table.shape[1:], strict=False):
             offsets = offsets * size + index
-        return table.flatten().index_select(0, offsets)
+        indexed, rest = table.shape[: len(indices)], table.shape[len(indices) :]
+        return table.reshape(math.prod(indexed[1:], start=indexed[0]), *rest).index_select(
+            0, offsets
+        )
 
     def segment_sum(self, values: GeArray, segments: GeArray, count: Size) -> GeArray:
         node = ge().UnsortedSegmentSum(
@@ -178,11 +183,32 @@ class GeTarget:
             num_key_value_heads=key.shape[1],
             scale=launch.scale,
             input_layout="BNSD",
+            inner_precise=launch.inner_precise_of_inference,
             softmax_lse_flag=True,
         )
         return (
             GeArray(out, query.shape, query.dtype),
             GeArray(lse, (*query.shape[:3], 1), torch.float32),
+        )
+
+    def paged(self, launch: PagedLaunch) -> tuple[GeArray, GeArray]:
+        query, key, value = launch.operands()
+        ends, lengths = (
+            size_list(given) if isinstance(given, list) else _node(given)
+            for given in (launch.query_ends, launch.key_lengths)
+        )
+        out, lse = _call(
+            "FusedInferAttentionScore",
+            *(query.node, [key.node], [value.node]),
+            atten_mask=_node(launch.masking.hidden),
+            actual_seq_lengths=ends,
+            actual_seq_lengths_kv=lengths,
+            block_table=launch.table.node,
+            **launch.settings(),
+        )
+        return (
+            GeArray(out, query.shape, query.dtype).reshape(*launch.query.shape),
+            GeArray(lse, (*query.shape[:-1], 1), torch.float32).reshape(*query.shape[:2]),
         )
 
 

@@ -78,6 +78,49 @@ class Launch(NamedTuple):
         """The value 2 keeps rows that see nothing from spoiling the result, at some cost."""
         return 0 if self.masking.empty_rows is None else 2
 
+    @property
+    def inner_precise_of_inference(self) -> int:
+        """With one query, the inference op has no such value."""
+        return 0 if is_one(self.query.shape[2]) else self.inner_precise
+
+
+class PagedLaunch(NamedTuple):
+    """The inference op on a cache of `[pages, page_size, Hkv, D]`. `query` is `[T, H, D]`.
+
+    With `query_ends`, `table` and `key_lengths` have an entry for each sequence, and otherwise for
+    each token. The lengths are lists, or under GE they may be arrays.
+    """
+
+    query: Array
+    key: Array
+    value: Array
+    table: Array
+    query_ends: Any
+    key_lengths: Any
+    scale: float
+    masking: Masking
+
+    def operands(self) -> tuple[Array, Array, Array]:
+        tokens, heads, depth = self.query.shape
+        shape = (tokens, heads, 1, depth) if self.query_ends is None else (tokens, heads, depth)
+        pages, page_size, kv_heads, _ = self.key.shape
+        key, value = (a.reshape(pages, page_size, kv_heads * depth) for a in (self.key, self.value))
+        return self.query.reshape(*shape), key, value
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "num_heads": self.query.shape[1],
+            "num_key_value_heads": self.key.shape[2],
+            "scale": self.scale,
+            "input_layout": "BNSD" if self.query_ends is None else "TND",
+            "block_size": self.key.shape[1],
+            "sparse_mode": self.masking.sparse_mode,
+            "pre_tokens": self.masking.pre_tokens,
+            "next_tokens": self.masking.next_tokens,
+            "inner_precise": 0,
+            "softmax_lse_flag": True,
+        }
+
 
 class Target(Protocol):
     def scalar(self, number: Any, dtype: torch.dtype) -> Array: ...
@@ -93,7 +136,8 @@ class Target(Protocol):
 
     def cast(self, array: Array, dtype: torch.dtype) -> Array: ...
 
-    def lookup(self, table: Array, indices: Sequence[Array]) -> Array: ...
+    def lookup(self, table: Array, indices: Sequence[Array]) -> Array:
+        """Indexes the leading dimensions."""
 
     def segment_sum(self, values: Array, segments: Array, count: Size) -> Array:
         """Adds up the 1-D `values` that have the same number in `segments`."""
@@ -111,7 +155,10 @@ class Target(Protocol):
     ) -> tuple[Array, Array, Array]: ...
 
     def decode(self, launch: Launch) -> tuple[Array, Array]:
-        """The inference op, for one query: the output, and lse as `[B, H, 1, 1]`."""
+        """The inference op: the output, and lse as `[B, H, Sq, 1]`."""
+
+    def paged(self, launch: PagedLaunch) -> tuple[Array, Array]:
+        """The output as `[T, H, D]`, and lse as `[T, H]`."""
 
 
 def is_static(*sizes: Size) -> bool:

@@ -1,5 +1,6 @@
 // The part of CANN's runtime that is simulated: one device whose memory is host memory, and whose
-// streams finish each task as it is given. cann.py adds a refusal for every other function.
+// streams finish each task as it is given, unless they are captured. cann.py adds aclgraph.h, and a
+// refusal for every other function.
 
 #include <cxxabi.h>
 
@@ -38,17 +39,52 @@ struct Device {
 // Never destroyed: torch_npu frees memory from its own static destructors.
 Device& device = *new Device;
 thread_local bool device_is_set = false;
-thread_local char recent_error[160];
+thread_local char recent_error[1024];
 
 using Keys = std::unordered_set<std::string>;
 Keys keys_set_aside;
 
 struct Stream { int32_t id = device.streams++; };
-struct Event { std::chrono::steady_clock::time_point recorded; };
+struct Event { std::chrono::steady_clock::time_point recorded; uint64_t model = 0; };
+
+// What aclgraph.py is told of, in the order of its `_Notice`.
+enum Notice { kBegin, kEnd, kReplay, kDestroy, kGroupBegin, kGroupEnd, kUpdateBegin, kUpdateEnd, kCopy, kSet, kWait, kWrite };
+// It returns 0, or has left a message with sim_fail.
+using Listener = Status (*)(Notice, uint64_t, uint64_t, uint64_t);
+constexpr int kRelaxed = 2;
+constexpr Status kNotInCapture = 107030;
+
+// At most one aclgraph is captured at a time. Other streams join it by waiting for its events.
+struct Capture {
+  Listener listener = nullptr;
+  uint64_t model = 0, handles = 0;
+  int mode = 0;
+  Stream* origin = nullptr;
+  std::unordered_set<Stream*> streams;
+  bool replay_is_stopped = false;
+};
+Capture& capture = *new Capture;
+thread_local int thread_capture_mode = 0;
 
 Status fail(Status status, const char* message) {
   std::strncpy(recent_error, message, sizeof recent_error - 1);
   return status;
+}
+
+Status tell(Notice notice, uint64_t first = 0, uint64_t second = 0, uint64_t third = 0) {
+  return capture.listener(notice, first, second, third);
+}
+
+uint64_t number(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+bool is_captured(Stream* stream) { return capture.streams.count(stream); }
+bool is_captured(Event* event) { return capture.model && event->model == capture.model; }
+bool forbids_blocking_copies() { return capture.model && capture.mode != kRelaxed && thread_capture_mode != kRelaxed; }
+
+Status wait_for_device(bool is_in_capture) {
+  if (is_in_capture) return fail(kNotInCapture, "An aclgraph capture may not wait for the device or query it.");
+  if (capture.replay_is_stopped)
+    return fail(kInvalidArgument, "Deadlock: a replayed aclgraph waits for an event that has not been recorded.");
+  return kSuccess;
 }
 
 Status check_device(int32_t index) {
@@ -85,7 +121,7 @@ EXPORT bool sim_is_device_memory(uintptr_t address, size_t size) {
 EXPORT void sim_set_chip(const char* soc_name, const char* cann) { device.soc_name = soc_name, device.cann = cann; }
 EXPORT int64_t sim_host_reads() { return device.host_reads; }
 
-// The device and its context. Nothing is ever pending, so there is nothing to wait for or reset.
+// The device and its context.
 EXPORT Status aclInit(const char*) { return kSuccess; }
 EXPORT Status aclFinalize() { return kSuccess; }
 EXPORT Status aclrtGetDeviceCount(uint32_t* count) { return answer(count, 1); }
@@ -97,7 +133,7 @@ EXPORT Status aclrtGetDevice(int32_t* index) { return device_is_set ? answer(ind
 EXPORT Status aclrtResetDevice(int32_t index) { return check_device(index); }
 EXPORT Status aclrtGetCurrentContext(Handle* context) { return answer(context, &device); }
 EXPORT Status aclrtSetCurrentContext(Handle) { return aclrtSetDevice(0); }
-EXPORT Status aclrtSynchronizeDevice() { return kSuccess; }
+EXPORT Status aclrtSynchronizeDevice() { return wait_for_device(capture.model); }
 EXPORT const char* aclrtGetSocName() { return device.soc_name.c_str(); }
 EXPORT Status aclGetDeviceCapability(uint32_t index, int kind, int64_t* value) {
   constexpr int64_t cube_cores_vector_cores_l2_bytes[] = {20, 40, int64_t{192} << 20};
@@ -151,7 +187,7 @@ EXPORT Status aclrtGetMemInfo(int, size_t* free, size_t* total) {
   *free = kDeviceBytes - device.used;
   return answer(total, kDeviceBytes);
 }
-EXPORT Status aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int kind) {
+static Status copy(void* to, size_t room, const void* from, size_t size, int kind, bool is_task) {
   enum { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice };
   if (kind < kHostToHost || kind > kDeviceToDevice) refuse("aclrtMemcpy, for this kind of copy");
   if (size == 0) return kSuccess;
@@ -160,17 +196,26 @@ EXPORT Status aclrtMemcpy(void* to, size_t room, const void* from, size_t size, 
   if (size > room || to_device != sim_is_device_memory(reinterpret_cast<uintptr_t>(to), size) ||
       from_device != sim_is_device_memory(reinterpret_cast<uintptr_t>(from), size))
     return fail(kInvalidArgument, "aclrtMemcpy: the addresses do not fit the size and direction.");
+  if (is_task) return tell(kCopy, number(to), number(from), size);
   device.host_reads += kind == kDeviceToHost;
   std::memmove(to, from, size);
   return kSuccess;
 }
-EXPORT Status aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int kind, Handle) {
-  return aclrtMemcpy(to, room, from, size, kind);
+EXPORT Status aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int kind) {
+  const Status waited = wait_for_device(forbids_blocking_copies());
+  return waited ? waited : copy(to, room, from, size, kind, false);
 }
-EXPORT Status aclrtMemset(void* pointer, size_t room, int32_t value, size_t size) {
+EXPORT Status aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int kind, Stream* stream) {
+  return copy(to, room, from, size, kind, is_captured(stream));
+}
+EXPORT Status aclrtMemsetAsync(void* pointer, size_t room, int32_t value, size_t size, Stream* stream) {
   if (size > room) return fail(kInvalidArgument, "aclrtMemset: the size exceeds the room.");
+  if (is_captured(stream)) return tell(kSet, number(pointer), uint8_t(value), size);
   std::memset(pointer, value, size);
   return kSuccess;
+}
+EXPORT Status aclrtMemset(void* pointer, size_t room, int32_t value, size_t size) {
+  return forbids_blocking_copies() ? wait_for_device(true) : aclrtMemsetAsync(pointer, room, value, size, nullptr);
 }
 
 // Streams and events
@@ -185,22 +230,30 @@ EXPORT Status aclrtDestroyStream(Stream* stream) {
 EXPORT Status aclrtDestroyStreamForce(Stream* stream) { return aclrtDestroyStream(stream); }
 EXPORT Status aclrtSetStreamAttribute(Stream*, int, void*) { return kSuccess; }
 EXPORT Status aclrtStreamGetId(Stream* stream, int32_t* id) { return answer(id, stream->id); }
-EXPORT Status aclrtStreamQuery(Stream*, int* status) { return answer(status, /* complete */ 0); }
-EXPORT Status aclrtSynchronizeStream(Stream*) { return kSuccess; }
-EXPORT Status aclrtSynchronizeStreamWithTimeout(Stream*, int32_t) { return kSuccess; }
-EXPORT Status aclrtStreamWaitEvent(Stream*, Event*) { return kSuccess; }
+EXPORT Status aclrtStreamQuery(Stream* stream, int* status) {
+  return is_captured(stream) ? wait_for_device(true) : answer(status, /* 0 is complete */ capture.replay_is_stopped);
+}
+EXPORT Status aclrtSynchronizeStream(Stream*) { return aclrtSynchronizeDevice(); }
+EXPORT Status aclrtSynchronizeStreamWithTimeout(Stream*, int32_t) { return aclrtSynchronizeDevice(); }
+EXPORT Status aclrtStreamWaitEvent(Stream* stream, Event* event) {
+  if (is_captured(event)) capture.streams.insert(stream);
+  return kSuccess;
+}
 EXPORT Status aclrtCreateEventWithFlag(Handle* event, uint32_t) { return answer(event, new Event); }
 EXPORT Status aclrtCreateEventExWithFlag(Handle* event, uint32_t) { return answer(event, new Event); }
 EXPORT Status aclrtDestroyEvent(Event* event) {
   delete event;
   return kSuccess;
 }
-EXPORT Status aclrtRecordEvent(Event* event, Stream*) {
+EXPORT Status aclrtRecordEvent(Event* event, Stream* stream) {
+  event->model = is_captured(stream) ? capture.model : 0;
   return answer(&event->recorded, std::chrono::steady_clock::now());
 }
 EXPORT Status aclrtResetEvent(Event* event, Stream*) { return answer(event, Event{}); }
-EXPORT Status aclrtSynchronizeEvent(Event*) { return kSuccess; }
-EXPORT Status aclrtQueryEventStatus(Event*, int* status) { return answer(status, /* complete */ 1); }
+EXPORT Status aclrtSynchronizeEvent(Event*) { return aclrtSynchronizeDevice(); }
+EXPORT Status aclrtQueryEventStatus(Event* event, int* status) {
+  return is_captured(event) ? wait_for_device(true) : answer(status, /* complete */ 1);
+}
 EXPORT Status aclrtQueryEventWaitStatus(Event*, int* status) { return answer(status, /* complete */ 0); }
 EXPORT Status aclrtEventElapsedTime(float* milliseconds, Event* start, Event* end) {
   const std::chrono::duration<float, std::milli> elapsed = end->recorded - start->recorded;

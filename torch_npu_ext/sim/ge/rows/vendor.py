@@ -5,6 +5,7 @@ from torch import Tensor
 
 from torch_npu_ext.sim.ge.table import row
 from torch_npu_ext.sim.vendor.batching import batch_tokens
+from torch_npu_ext.sim.vendor.cache_write import scatter_into_pages
 from torch_npu_ext.sim.vendor.checks import Checks
 from torch_npu_ext.sim.vendor.combine import combine_tokens
 from torch_npu_ext.sim.vendor.fusion_attention import SPELLINGS, FusionAttention
@@ -117,6 +118,7 @@ def fused_infer_attention_score(
     atten_mask: Tensor | None,
     actual_seq_lengths: Tensor | None,
     actual_seq_lengths_kv: Tensor | None,
+    block_table: Tensor | None,
     *,
     num_heads: int,
     scale: float,
@@ -126,6 +128,7 @@ def fused_infer_attention_score(
     num_key_value_heads: int,
     sparse_mode: int,
     inner_precise: int,
+    block_size: int,
     softmax_lse_flag: bool,
 ) -> tuple[Tensor, Tensor]:
     check = Checks("FusedInferAttentionScore")
@@ -149,9 +152,26 @@ def fused_infer_attention_score(
         input_layout=input_layout,
         sparse_mode=sparse_mode,
         inner_precise=inner_precise,
+        block_table=block_table,
+        block_size=block_size,
     ).forward()
     # The vendor's meta function promises an empty placeholder, unlike its eager kernel.
     return out, lse if softmax_lse_flag else torch.empty(0, dtype=torch.float32)
+
+
+@row("ScatterPaKvCache")
+def scatter_pa_kv_cache(
+    key: Tensor,
+    key_cache: Tensor,
+    slot_mapping: Tensor,
+    value: Tensor,
+    value_cache: Tensor,
+    *,
+    cache_mode: str,
+) -> tuple[Tensor, Tensor]:
+    return scatter_into_pages(
+        "ScatterPaKvCache", key, value, key_cache, value_cache, slot_mapping, cache_mode
+    )
 
 
 @row("AttentionWorkerScheduler")

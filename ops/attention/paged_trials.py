@@ -1,0 +1,75 @@
+"""The trials of the routes that give the vendor's inference op a paged cache.
+
+Which head dims, page sizes and dtypes it takes depends on the release of CANN, so each combination
+has a trial of its own.
+"""
+
+import torch
+
+from torch_npu_ext.meta.attention.arguments import VarlenArguments
+from torch_npu_ext.meta.attention.routes import Obstacle, Route
+from torch_npu_ext.mods.serialization import parse
+from torch_npu_ext.mods.tracer import Mod, trace
+from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
+from torch_npu_ext.npu.varlen import padded, paged, paged_mask
+from torch_npu_ext.npu.varlen.job import RaggedJob
+from torch_npu_ext.ops.attention import trials
+from torch_npu_ext.ops.attention.routes import VARLEN
+
+PAGES, MASKED_PAGES = "pages in a packed batch", "pages with a mask for each query"
+# For each trial: its route, its mask mod, and whether the lengths are read on the host.
+TRIALS: dict[str, tuple[Route, Mod, bool]] = {
+    PAGES: (paged.ROUTE, lambda b, h, i, j: (i >= j) & (i - j <= 20), True),
+    MASKED_PAGES: (paged_mask.ROUTE, lambda b, h, i, j: (i >= j) & ((j + b) % 3 > 0), False),
+}
+_HEADS, _KEY_HEADS = 4, 2
+
+
+def obstacle(route: Route, job: RaggedJob) -> Obstacle | None:
+    query = job.known.query
+    setting = (query.device, query.dtype, query.shape[2], job.known.key.shape[1])
+    if route is paged.ROUTE:
+        if job.under_ge:
+            return None  # The vendor documents this use, and its own servers rely on it.
+        if job.is_decoding and not trials.has_run(MASKED_PAGES, *setting):
+            # This may be the warm-up for a capture, in which no trial can run.
+            trials.verdict(VARLEN, paged_mask.ROUTE, run, MASKED_PAGES, *setting)
+        return trials.verdict(VARLEN, route, run, PAGES, *setting)
+    if job.under_ge or (is_capturing() and not trials.has_run(MASKED_PAGES, *setting)):
+        return trials.unless_forced(route, job.args.route)
+    return trials.verdict(VARLEN, route, run, MASKED_PAGES, *setting)
+
+
+def run(
+    name: str, device: torch.device, dtype: torch.dtype, depth: int, page_size: int
+) -> trials.Outcome:
+    """The sequences share pages, one has more queries than keys, and the last rows are padding."""
+    route, mask_mod, may_read_host = TRIALS[name]
+    generator = torch.Generator().manual_seed(0)
+    cache = (4, page_size, _KEY_HEADS, depth)
+    query, key, value = (
+        torch.randn(shape, generator=generator, device="cpu").to(dtype).to(device)
+        for shape in ((15, _HEADS, depth), cache, cache)
+    )
+    offsets, lengths, table = (
+        torch.tensor(values, dtype=torch.int32, device="cpu").to(device)
+        for values in (
+            [0, 1, 8, 12],
+            [2 * page_size + 5, 3 * page_size, 2],
+            [[2, 0, 3], [2, 0, 1], [3, 0, 0]],
+        )
+    )
+    mods, captures = trace(None, mask_mod, torch.float32, device)
+    args = VarlenArguments(
+        *(query, key, value, offsets, None, lengths, table, [7, 3 * page_size], mods, *captures),
+        scale=None,
+        num_splits=0,
+        route=route.name,
+    )
+    job = RaggedJob(EagerTarget(device), args, args, parse(mods), may_read_host=may_read_host)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        both = [each.forward(job, each.plan(job)) for each in (route, padded.PORTABLE_ROUTE)]
+    return [
+        (what, ours.cpu().float(), right.cpu().float())
+        for what, ours, right in zip(("output", "lse"), *both, strict=False)
+    ]
