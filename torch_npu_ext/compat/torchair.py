@@ -9,8 +9,7 @@ import torch
 import wrapt
 
 _CONVERTERS = "torchair._ge_concrete_graph.fx2ge_converter"
-_INDEX_COPY_CONVERTER = "torchair._ge_concrete_graph.ge_converter.aten.index_copy"
-_MATMUL_CONVERTER = "torchair._ge_concrete_graph.ge_converter.aten.matmul"
+_ATEN_CONVERTERS = "torchair._ge_concrete_graph.ge_converter.aten"
 _COMPILER = "torchair.npu_fx_compiler"
 
 
@@ -22,11 +21,11 @@ def register_converter(op: Any, converter: Callable[..., Any]) -> None:
     )
 
 
-def back_up_index_copy_converter(back_up: Callable[..., Any]) -> None:
-    """`back_up` gets the calls for which torchair's own converter raises NotImplementedError."""
+def back_up_converter(name: str, back_up: Callable[..., Any]) -> None:
+    """`back_up` gets the calls of this ATen op that torchair's own converter does not implement."""
 
     def wrap(_module: Any) -> None:
-        op: Any = torch.ops.aten.index_copy.default
+        op: Any = getattr(torch.ops.aten, name).default
         vendors = op._ge_converter
 
         def converter(*args: Any, **kwargs: Any) -> Any:
@@ -38,7 +37,7 @@ def back_up_index_copy_converter(back_up: Callable[..., Any]) -> None:
         converter.require_meta = vendors.require_meta  # type: ignore[attr-defined]
         op._ge_converter = converter
 
-    wrapt.register_post_import_hook(wrap, _INDEX_COPY_CONVERTER)
+    wrapt.register_post_import_hook(wrap, f"{_ATEN_CONVERTERS}.{name}")
 
 
 def batch_matmul_converter() -> None:
@@ -57,7 +56,7 @@ def batch_matmul_converter() -> None:
 
         op._ge_converter = converter
 
-    wrapt.register_post_import_hook(wrap, _MATMUL_CONVERTER)
+    wrapt.register_post_import_hook(wrap, f"{_ATEN_CONVERTERS}.matmul")
 
 
 def is_torchair_tracing() -> bool:

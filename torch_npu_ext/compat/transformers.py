@@ -1,7 +1,9 @@
 """What differs between releases of transformers. Importing this imports no transformers."""
 
 import dataclasses
+import functools
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +28,43 @@ def let_generate_take(block_mask: Any) -> None:
     """With a static cache, some releases call `contiguous()` on a mask, whatever its type."""
     if not torch.compiler.is_compiling():
         block_mask.contiguous = weakref.ref(block_mask)
+
+
+@functools.cache
+def allow_continuous_batching(name: str, attention: Callable[..., Any]) -> None:
+    """Lets `generate_batch` call this attention, with the keys that the cache has gathered."""
+    import transformers
+    from transformers.generation.continuous_batching import ContinuousBatchingManager as Manager
+
+    def keep_ours(usual: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        model = args[0] if args else kwargs["model"]
+        return None if model.config._attn_implementation == name else usual(*args, **kwargs)
+
+    if hasattr(Manager, "switch_to_cb_friendly_attn"):  # It refuses names that it does not list.
+        wrapt.wrap_function_wrapper(Manager, "switch_to_cb_friendly_attn", keep_ours)
+    else:  # These releases put a prefix before the name, and some never take it off again.
+        masks = transformers.AttentionMaskInterface
+        transformers.AttentionInterface.register(f"paged|{name}", _updating_cache(attention))
+        masks.register(f"paged|{name}", masks()[name])
+
+
+def _updating_cache(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """Does what the cache and the model do in later releases."""
+
+    def attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if (cache := kwargs.pop("cache", None)) is not None:
+            indices = kwargs["read_index"], kwargs["write_index"]
+            gathered = cache.update(key, value, module.layer_idx, *indices)
+            key, value = (rows.transpose(0, 1)[None] for rows in gathered)
+            kwargs["max_length_q"] = kwargs["max_seqlen_q"]
+            kwargs["max_length_k"] = kwargs["max_seqlen_k"]
+            is_full = cache.sliding_windows[module.layer_idx] == 1
+            for name in ("cu_seq_lens_k", "max_length_k"):
+                if isinstance(by_kind := kwargs[name], dict):
+                    kwargs[name] = by_kind["full_attention" if is_full else "sliding_attention"]
+        return attention(module, query, key, value, *args, **kwargs)
+
+    return attend
 
 
 def hide_unloadable_torch_npu() -> None:

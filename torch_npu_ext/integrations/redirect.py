@@ -1,6 +1,6 @@
-"""`patch` and `unpatch`: torch's flex_attention and create_block_mask run ours.
+"""`patch` and `unpatch`: torch's flex_attention, create_block_mask and varlen_attn run ours.
 
-Rebinding the two names in torch's module would miss code that has already imported them. So the
+Rebinding the names in torch's modules would miss code that has already imported them. So the
 function objects stay, and their code is swapped for a forwarder's. Dynamo keys its cache and its
 guards on code objects, so compiled callers follow each swap.
 """
@@ -16,6 +16,7 @@ from torch.nn.attention import flex_attention as torch_flex
 
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.attention.varlen import varlen_attn
 from torch_npu_ext.compat.checkpoint import stand_in_for
 from torch_npu_ext.compat.torch_flex import FORWARD_OP
 from torch_npu_ext.compat.torch_npu import with_streaming_mask_switch
@@ -36,6 +37,15 @@ def _copy_of(function: Any) -> FunctionType:
 def flex_attention_for(query: Any) -> Any:
     is_ours = isinstance(query, torch.Tensor) and query.device.type in _OUR_DEVICES
     return flex_attention if is_ours else _unpatched_flex_attention
+
+
+def _varlen_attn(is_causal: bool = False, **arguments: Any) -> Any:
+    """In torch 2.10 it has `is_causal` in place of `window_size`."""
+    return varlen_attn(**arguments, **({"window_size": (-1, 0)} if is_causal else {}))
+
+
+def varlen_attn_for(query: Any) -> Any:
+    return _varlen_attn if flex_attention_for(query) is flex_attention else _unpatched_varlen_attn
 
 
 def create_block_mask_for(device: Any) -> Any:
@@ -74,6 +84,7 @@ _torch_flex_attention = inspect.unwrap(torch_flex.flex_attention)
 _torch_create_block_mask = inspect.unwrap(torch_flex.create_block_mask)
 _unpatched_flex_attention: Any = None
 _unpatched_create_block_mask: Any = None
+_unpatched_varlen_attn: Any = None
 
 _lock = threading.RLock()
 _replacements: dict[Any, CodeType] = {}
@@ -97,23 +108,29 @@ class _Hold:
 
 
 def patch() -> _Hold:
-    """Makes torch's flex_attention and create_block_mask run ours, on the CPU and the NPU.
+    """Makes torch's flex_attention, create_block_mask and varlen_attn run ours.
 
-    It holds for the whole process, and for names that were imported before the call. It lasts
+    It holds on the CPU and the NPU, for the whole process, and for names imported before. It lasts
     until `unpatch()`, or, as `with patch():`, until the block ends. Blocks may be nested.
     """
-    global _unpatched_flex_attention, _unpatched_create_block_mask
+    global _unpatched_flex_attention, _unpatched_create_block_mask, _unpatched_varlen_attn
+    from torch.nn.attention import varlen as torch_varlen  # Importing it defines ops.
+
     with _lock:
         if _unpatched_flex_attention is None:
-            _check_is_torchs("flex_attention", _torch_flex_attention)
-            _check_is_torchs("create_block_mask", _torch_create_block_mask)
+            _check_is_torchs(torch_flex, "flex_attention", _torch_flex_attention)
+            _check_is_torchs(torch_flex, "create_block_mask", _torch_create_block_mask)
+            torch_varlen_attn = inspect.unwrap(torch_varlen.varlen_attn)
+            _check_is_torchs(torch_varlen, "varlen_attn", torch_varlen_attn)
             for function, chooser, deciding in (
                 (_torch_flex_attention, flex_attention_for, "query"),
                 (_torch_create_block_mask, create_block_mask_for, "device"),
+                (torch_varlen_attn, varlen_attn_for, "query"),
             ):
                 _replacements[function] = _forwarder(function, chooser, deciding)
             _unpatched_flex_attention = _copy_of(_torch_flex_attention)
             _unpatched_create_block_mask = _copy_of(_torch_create_block_mask)
+            _unpatched_varlen_attn = _copy_of(torch_varlen_attn)
             with_streaming_mask_switch(_include_vendor_masks)
             supply_model_converters()
             stand_in_for(ops.flex_attention, FORWARD_OP, while_true=lambda: bool(_holds))
@@ -133,8 +150,8 @@ def state() -> str:
     return "installed" if _holds else "off until patch() is called"
 
 
-def _check_is_torchs(name: str, function: Any) -> None:
-    if getattr(function, "__globals__", None) is not vars(torch_flex):
+def _check_is_torchs(module: Any, name: str, function: Any) -> None:
+    if getattr(function, "__globals__", None) is not vars(module):
         raise RuntimeError(
             f"patch: torch's {name} had been replaced by {function!r} when torch_npu_ext was "
             "imported. Import torch_npu_ext before the code that replaces it."

@@ -13,7 +13,8 @@ from torch_npu_ext.attention.marks import set_mark
 from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform, version_of
 from torch_npu_ext.compat.tracing import is_recording_graph
-from torch_npu_ext.compat.transformers import let_generate_take
+from torch_npu_ext.compat.transformers import allow_continuous_batching, let_generate_take
+from torch_npu_ext.integrations import continuous_batching
 from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.integrations.packed_documents import same_document_mask
 from torch_npu_ext.integrations.transformers_models import mask_form
@@ -48,6 +49,7 @@ def register_transformers() -> None:
     transformers.AttentionInterface.register(NAME, attention)
     # Without this a model builds no mask at all, and silently loses causality and padding.
     transformers.AttentionMaskInterface.register(NAME, mask)
+    allow_continuous_batching(NAME, attention)
 
 
 def mask(config: Any, **arguments: Any) -> BlockMask | Tensor | None:
@@ -168,6 +170,14 @@ def attention(
     `s_aux` holds a sink for each head, and `sinks` one for each query: `[B, H, S, 1]`.
     """
     _refuse_unsupported(dropout, kwargs)
+    if s_aux is not None:
+        sinks = s_aux.view(1, -1, 1, 1)
+    if continuous_batching.is_batch_step(kwargs):
+        if position_bias is not None:
+            raise ValueError(
+                f'attn_implementation="{NAME}": generate_batch takes no position_bias.'
+            )
+        return continuous_batching.attend(query, key, value, scaling, softcap, sinks, kwargs), None
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     shape = (*query.shape[:3], key.shape[2])
@@ -202,8 +212,6 @@ def attention(
             score = torch.where(same_document(b, h, q_idx, kv_idx), score, -torch.inf)
         return score
 
-    if s_aux is not None:
-        sinks = s_aux.view(1, -1, 1, 1)
     out = flex_attention(
         query,
         key,
