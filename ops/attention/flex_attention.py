@@ -10,7 +10,7 @@ from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Results
 from torch_npu_ext.meta.attention.routes import has_no_pairs
 from torch_npu_ext.npu.job import NpuJob
-from torch_npu_ext.ops.attention import converters, flops
+from torch_npu_ext.ops.attention import converters, flops, warm_up
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job, for_backward
 from torch_npu_ext.ops.attention.pair import Pair, as_promised
 from torch_npu_ext.ops.attention.routes import FLEX, routes_named
@@ -44,6 +44,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     if is_on_npu(args.query) and has_no_pairs(results.lse.shape):
         # torchair drops a node whose results are all empty, so no converter would refuse its route.
         routes_named(FLEX, "npu", args.route)
+    warm_up.flex_attention(args)
     return tuple(results)
 
 

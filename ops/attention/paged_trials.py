@@ -11,7 +11,7 @@ from torch_npu_ext.meta.attention.routes import Obstacle, Route
 from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
-from torch_npu_ext.npu.varlen import padded, paged, paged_mask
+from torch_npu_ext.npu.varlen import inference, padded, paged, paged_mask
 from torch_npu_ext.npu.varlen.job import RaggedJob
 from torch_npu_ext.ops.attention import trials
 from torch_npu_ext.ops.attention.routes import VARLEN
@@ -28,16 +28,20 @@ _HEADS, _KEY_HEADS = 4, 2
 def obstacle(route: Route, job: RaggedJob) -> Obstacle | None:
     query = job.known.query
     setting = (query.device, query.dtype, query.shape[2], job.known.key.shape[1])
+    if route is paged.ROUTE and job.is_decoding and not job.under_ge:
+        prepare_for_capture(*setting)  # This call may be the warm-up for one.
     if route is paged.ROUTE:
-        if job.under_ge:
-            return None  # The vendor documents this use, and its own servers rely on it.
-        if job.is_decoding and not trials.has_run(MASKED_PAGES, *setting):
-            # This may be the warm-up for a capture, in which no trial can run.
-            trials.verdict(VARLEN, paged_mask.ROUTE, run, MASKED_PAGES, *setting)
-        return trials.verdict(VARLEN, route, run, PAGES, *setting)
+        # The vendor documents this use under GE, and its own servers rely on it.
+        return None if job.under_ge else trials.verdict(VARLEN, route, run, PAGES, *setting)
     if job.under_ge or (is_capturing() and not trials.has_run(MASKED_PAGES, *setting)):
         return trials.unless_forced(route, job.args.route)
     return trials.verdict(VARLEN, route, run, MASKED_PAGES, *setting)
+
+
+def prepare_for_capture(device: torch.device, dtype: torch.dtype, depth: int, page: int) -> None:
+    """A decoding step in an aclgraph needs this trial, and cannot run it."""
+    if dtype in inference.DTYPES and paged_mask.takes_sizes(depth, page):
+        trials.verdict(VARLEN, paged_mask.ROUTE, run, MASKED_PAGES, device, dtype, depth, page)
 
 
 def run(

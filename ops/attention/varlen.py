@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.arguments import VarlenArguments
-from torch_npu_ext.ops.attention import converters, flops
+from torch_npu_ext.ops.attention import converters, flops, warm_up
 from torch_npu_ext.ops.attention.jobs import for_backward
 from torch_npu_ext.ops.attention.pair import Pair
 from torch_npu_ext.ops.attention.routes import VARLEN
@@ -30,6 +30,12 @@ def _backward_kernel(*arguments: Any) -> tuple[Any, ...]:
     return *(gradient.contiguous() for gradient in of_qkv), of_captures
 
 
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    results = meta.fake_forward(*arguments)
+    warm_up.varlen_attn(VarlenArguments(*arguments))
+    return results
+
+
 def autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
     """Casting a cache would copy all of it, so there the query takes the cache's dtype."""
     if key.dim() == 4:
@@ -40,7 +46,7 @@ def autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[A
 _pair = Pair(
     VARLEN,
     VarlenArguments,
-    (_forward_kernel, meta.fake_forward),
+    (_forward_kernel, _fake_forward),
     (_backward_kernel, meta.fake_backward),
     meta.check_is_trainable,
 )

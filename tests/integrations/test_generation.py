@@ -81,6 +81,7 @@ def test_the_layers_of_a_step_share_one_read_of_its_lengths(npu):
     assert reads(4) == reads(1)
 
 
+@pytest.mark.simulator
 @in_modes(GE)
 @pytest.mark.parametrize("name", MODELS)
 def test_generate_under_torchair_goes_past_the_windows_end(mode, name):
@@ -89,13 +90,14 @@ def test_generate_under_torchair_goes_past_the_windows_end(mode, name):
     model, prompt = tiny(name), [7, 3, 50, 21, 9]
     expected = generated(model, prompt)
     model.to("npu").set_attn_implementation("npu_ext")
-    model.forward = torch.compile(
-        model.forward, backend=torchair.get_npu_backend(), fullgraph=True, dynamic=False
-    )
+    if name == "gpt_oss":
+        model.set_experts_implementation("batched_mm")
+    model.forward = torch.compile(model.forward, backend=torchair.get_npu_backend(), fullgraph=True)
     with sim.counters() as counted:
         actual = generated(model, prompt, cache_implementation="static", disable_compile=True)
-    print(counted.graphs_compiled, counted.graph_runs)
     assert actual == expected
+    assert counted.graph_runs == NEW_TOKENS
+    assert counted.graphs_compiled <= 4
 
 
 def put(x, *index, values, accumulate=False):
@@ -108,6 +110,7 @@ def test_the_converters_that_we_supply(mode, dynamic):
     def ops(x, rows, columns, values):
         return (
             *(x.roll(-1, 2), x.roll((2, -7), (0, -1)), x.roll(9)),
+            *(x.repeat_interleave(2, -2), x.repeat_interleave(len(x))),
             put(x, None, rows, values=values),
             put(x, None, rows[:, None], columns, values=values[0, 0, 0]),
             put(x, columns * 0, values=values[:1, :1], accumulate=True),

@@ -1,15 +1,21 @@
 """Our ops under torch.npu.graph and npugraph_ex."""
 
+import os
 import random
+import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 from harness import assert_close, causal, make_qkv, routes_taken
+from harness import run as run_command
 from oracle import reference
 from varlen_oracle import CAUSAL, expected, packed, paged
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
+from torch_npu_ext.npu import memo
+from torch_npu_ext.npu.targets import eager
 from torch_npu_ext.ops.attention import trials
 
 HALF = {"dtype": torch.float16}
@@ -41,9 +47,29 @@ def by_npugraph_ex(function):
     return torch.compile(function, backend="npugraph_ex", fullgraph=True, dynamic=False)
 
 
+# After npugraph_ex has been used, torchair cannot be imported, so it gets a process of its own.
 both_ways = pytest.mark.parametrize(
-    "capture", [by_hand, pytest.param(by_npugraph_ex, marks=pytest.mark.compiles)]
+    "capture",
+    [pytest.param(by_npugraph_ex, marks=pytest.mark.compiles)]
+    if "WITH_NPUGRAPH_EX" in os.environ
+    else [by_hand],
 )
+
+
+@pytest.mark.processes
+def test_under_npugraph_ex():
+    if find_spec("torch_npu.dynamo.npugraph_ex") is None:
+        pytest.skip("this release of torch_npu has no npugraph_ex")
+    command = (sys.executable, "-m", "pytest", "-q", "--tb=short", __file__, "-k", "by_npugraph_ex")
+    assert "7 passed" in run_command(*command, WITH_NPUGRAPH_EX="1").stdout
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(trials, "_failures", {})
+    monkeypatch.setattr(eager, "_compressed_masks", {})
+    monkeypatch.setattr(memo, "_kept", {})
+    monkeypatch.setattr(memo, "_in_aclgraphs", {})
 
 
 def dilated(b, h, i, j):
@@ -145,8 +171,7 @@ def test_packed_sequences_change_between_replays(npu, capture):
 @pytest.mark.parametrize(
     ("warms_up", "route"), [(True, "fused_paged_mask"), (False, "fused_padded")]
 )
-def test_a_capture_takes_the_masked_route_only_after_its_trial(npu, monkeypatch, warms_up, route):
-    monkeypatch.setattr(trials, "_failures", {})
+def test_a_capture_takes_the_masked_route_only_after_its_trial(npu, warms_up, route):
     batch = paged([(1, 40), (1, 7)], unused=0, **HALF)
     arguments = batch.on(npu)
     with routes_taken() as taken:

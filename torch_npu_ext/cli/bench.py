@@ -13,7 +13,7 @@ from torch_npu_ext.bench.attention import npu_cost, running
 from torch_npu_ext.bench.attention.chart import draw_chart, why_no_chart
 from torch_npu_ext.bench.attention.language_model import DEFAULT_MODEL
 from torch_npu_ext.bench.attention.problem import Setup
-from torch_npu_ext.bench.attention.suites import PHASES, SUITES, Case
+from torch_npu_ext.bench.attention.suites import ALL_PHASES, PHASES, SUITES, Case
 from torch_npu_ext.bench.attention.variants import CPU_VARIANTS, VARIANTS
 from torch_npu_ext.check import device as npu
 from torch_npu_ext.check.reference import TOLERANCES
@@ -25,7 +25,7 @@ _POSITIVE = click.IntRange(min=1)
 _DEFAULT = Setup()
 # The vendor's attention ops are made for 16 bits.
 _NPU_DEFAULT = Setup(length=4096, dtype="bfloat16")
-_PEERS = sorted({peer for phase in PHASES.values() for peer in (*phase.peers, *phase.other_peers)})
+_PEERS = sorted({peer for each in ALL_PHASES.values() for peer in (*each.peers, *each.other_peers)})
 _SHAPE_OPTIONS = ("batch", "heads", "kv_heads", "length", "queries", "head_dim", "dtype")
 
 
@@ -63,7 +63,7 @@ def bench() -> None:
     "peers",
     type=click.Choice(_PEERS),
     multiple=True,
-    help="What ours is compared with. one_thread and tenth_length are ours again. "
+    help="What ours is compared with. All but compiled_flex and sdpa are ours again. "
     "Repeat it for several.  [default: compiled_flex and sdpa, where they can run]",
 )
 @click.option("--model", help=f"For --phase model: a name or a folder.  [default: {DEFAULT_MODEL}]")
@@ -188,7 +188,7 @@ def _cases(variants: Sequence[str], phase: str, model: str | None, setup: Setup)
 
 
 def _as_asked(case: Case, peers: Sequence[str], rounds: int | None) -> Case:
-    possible = (*PHASES[case.phase].peers, *PHASES[case.phase].other_peers)
+    possible = (*ALL_PHASES[case.phase].peers, *ALL_PHASES[case.phase].other_peers)
     if impossible := [peer for peer in peers if peer not in possible]:
         raise click.UsageError(
             f"--peer {impossible[0]} cannot run {case.phase}. Use {' or '.join(possible)}."

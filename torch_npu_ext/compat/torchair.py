@@ -11,6 +11,7 @@ import wrapt
 _CONVERTERS = "torchair._ge_concrete_graph.fx2ge_converter"
 _ATEN_CONVERTERS = "torchair._ge_concrete_graph.ge_converter.aten"
 _COMPILER = "torchair.npu_fx_compiler"
+_ACLGRAPH_COMPILER = "npugraph_ex.npu_fx_compiler"
 
 
 def register_converter(op: Any, converter: Callable[..., Any]) -> None:
@@ -21,11 +22,11 @@ def register_converter(op: Any, converter: Callable[..., Any]) -> None:
     )
 
 
-def back_up_converter(name: str, back_up: Callable[..., Any]) -> None:
+def back_up_converter(name: str, back_up: Callable[..., Any], overload: str = "default") -> None:
     """`back_up` gets the calls of this ATen op that torchair's own converter does not implement."""
 
     def wrap(_module: Any) -> None:
-        op: Any = getattr(torch.ops.aten, name).default
+        op: Any = getattr(getattr(torch.ops.aten, name), overload)
         vendors = op._ge_converter
 
         def converter(*args: Any, **kwargs: Any) -> Any:
@@ -60,10 +61,18 @@ def batch_matmul_converter() -> None:
 
 
 def is_torchair_tracing() -> bool:
+    return _is_called_from(_COMPILER)
+
+
+def is_npugraph_ex_tracing() -> bool:
+    return _is_called_from(_ACLGRAPH_COMPILER)
+
+
+def _is_called_from(module: str) -> bool:
     """Nothing but the call stack says which backend asked for this trace."""
     frame = inspect.currentframe()
     # The module may also have been imported under its full name, inside torch_npu.
-    while frame and not frame.f_globals.get("__name__", "").endswith(_COMPILER):
+    while frame and not frame.f_globals.get("__name__", "").endswith(module):
         frame = frame.f_back
     return frame is not None
 

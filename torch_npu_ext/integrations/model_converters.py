@@ -18,6 +18,7 @@ def supply_model_converters() -> None:
     back_up_converter("index_copy", _index_copy)
     back_up_converter("roll", _roll)
     back_up_converter("index_put", _index_put)
+    back_up_converter("repeat_interleave", _repeat_interleave, "self_int")  # for experts
     batch_matmul_converter()
 
 
@@ -38,6 +39,13 @@ def _roll(source: Any, shifts: Any, dims: Sequence[int] = ()) -> Any:
         places = GeTarget().arange(0, size := rolled.shape[dim]) - shift
         rolled = rolled.index_select(dim, places - places // size * size)
     return rolled.reshape(*whole.shape).node
+
+
+def _repeat_interleave(source: Any, repeats: Any, dim: int | None = None) -> Any:
+    array = array_of(source).flatten() if dim is None else array_of(source)
+    dim = (dim or 0) % len(array.shape)
+    times = repeats if isinstance(repeats, int) else GeArray(repeats, (), torch.int64)
+    return array.index_select(dim, GeTarget().arange(0, array.shape[dim] * times) // times).node
 
 
 def _index_put(target: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:

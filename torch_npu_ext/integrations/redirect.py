@@ -41,7 +41,9 @@ def flex_attention_for(query: Any) -> Any:
 
 def _varlen_attn(is_causal: bool = False, **arguments: Any) -> Any:
     """In torch 2.10 it has `is_causal` in place of `window_size`."""
-    return varlen_attn(**arguments, **({"window_size": (-1, 0)} if is_causal else {}))
+    if is_causal:
+        arguments["window_size"] = (-1, 0)
+    return varlen_attn(**arguments)
 
 
 def varlen_attn_for(query: Any) -> Any:

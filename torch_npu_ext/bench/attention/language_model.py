@@ -1,5 +1,6 @@
 """Measures a transformers model's prefill and decoding, on our attention and on `sdpa`."""
 
+import functools
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.bench.attention.problem import OURS, SDPA, Measurement, Setup, checked_error
+from torch_npu_ext.bench.attention.problem import (
+    OURS,
+    SDPA,
+    Measurement,
+    Setup,
+    WrongResult,
+    checked_error,
+)
+from torch_npu_ext.bench.attention.ragged import unequal_lengths
 from torch_npu_ext.bench.timing import time_interleaved
 from torch_npu_ext.compat.transformers import cache_name
 from torch_npu_ext.integrations.transformers import register_transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DECODED_TOKENS = 64
+DECODED_TOKENS, BATCHED_TOKENS = 64, 32
 
 
 class ModelMissing(RuntimeError):
@@ -48,13 +57,7 @@ class _Generation:
 def measure_model(name: str, setup: Setup, peers: Sequence[str], rounds: int) -> list[Measurement]:
     """Takes batch, length and dtype from `setup`. A sample of decoding is one token."""
     models = _load(name, getattr(torch, setup.dtype))
-    config = models[OURS].config.get_text_config()
-    heads = config.num_attention_heads
-    setup = setup._replace(
-        heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None),
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
-    )
+    config, setup = _described(models[OURS], setup)
     shape = (setup.batch, setup.length + DECODED_TOKENS)
     tokens = torch.randint(config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     runs = {who: _Generation(model, tokens) for who, model in models.items()}
@@ -84,6 +87,56 @@ def measure_model(name: str, setup: Setup, peers: Sequence[str], rounds: int) ->
                 for who, timing in timings.items()
             ]
     return measurements
+
+
+def measure_batching(
+    name: str, setup: Setup, peers: Sequence[str], rounds: int
+) -> list[Measurement]:
+    """A sample is one `generate_batch`, which adds BATCHED_TOKENS to each of `batch` prompts."""
+    models = _load(name, getattr(torch, setup.dtype))
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    config, setup = _described(models[OURS], setup)
+    generator = torch.Generator().manual_seed(0)
+    prompts = [
+        torch.randint(config.vocab_size, (length,), generator=generator).tolist()
+        for length in unequal_lengths(setup)
+    ]
+
+    def generate(who: str) -> Tensor:
+        results = models[who].generate_batch(
+            prompts,
+            GenerationConfig(max_new_tokens=BATCHED_TOKENS, do_sample=False, eos_token_id=-1),
+            # By default it would fill most of the free memory with its cache.
+            ContinuousBatchingConfig(num_blocks=4 * setup.batch, max_batch_tokens=512),
+            progress_bar=False,
+        )
+        in_order = sorted(results.values(), key=lambda result: result.prompt_ids)
+        return torch.tensor([result.generated_tokens for result in in_order])
+
+    tokens = {who: generate(who) for who in models}
+    # A near tie may part the two ways later on, so the share of first tokens is what is checked.
+    differing = float((tokens[OURS][:, 0] != tokens[SDPA][:, 0]).float().mean())
+    if tokens[OURS].shape != (setup.batch, BATCHED_TOKENS) or differing > 1 / 8:
+        raise WrongResult(
+            f"{OURS} and {SDPA} give {name} different tokens, so it was not measured."
+        )
+    runners = {who: functools.partial(generate, who) for who in (OURS, *peers)}
+    threads = torch.get_num_threads()
+    return [
+        Measurement(name, "generate_batch", who, setup, threads, timing, differing * (who == OURS))
+        for who, timing in time_interleaved(runners, rounds).items()
+    ]
+
+
+def _described(model: Any, setup: Setup) -> tuple[Any, Setup]:
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    return config, setup._replace(
+        heads=heads,
+        kv_heads=getattr(config, "num_key_value_heads", None),
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+    )
 
 
 def _load(name: str, dtype: torch.dtype) -> dict[str, Any]:

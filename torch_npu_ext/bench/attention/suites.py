@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 from torch_npu_ext.bench.attention.block_mask import measure_block_mask
 from torch_npu_ext.bench.attention.first_call import measure_first_call
-from torch_npu_ext.bench.attention.language_model import DEFAULT_MODEL, measure_model
+from torch_npu_ext.bench.attention.language_model import (
+    DEFAULT_MODEL,
+    measure_batching,
+    measure_model,
+)
 from torch_npu_ext.bench.attention.problem import (
     COMPILED_FLEX,
     ONE_THREAD,
@@ -14,6 +18,12 @@ from torch_npu_ext.bench.attention.problem import (
     Problem,
     Setup,
     measure,
+)
+from torch_npu_ext.bench.attention.ragged import (
+    CONTIGUOUS,
+    ONE_BY_ONE,
+    measure_packed,
+    measure_paged,
 )
 from torch_npu_ext.bench.attention.variants import CPU_VARIANTS
 
@@ -31,6 +41,21 @@ PHASES = {
     "block_mask": Phase(21, (COMPILED_FLEX,)),
     "model": Phase(5, (SDPA,)),
 }
+# The others have variants of their own, and so only run in a suite.
+ALL_PHASES = {
+    **PHASES,
+    "paged": Phase(11, (CONTIGUOUS, SDPA)),
+    "packed": Phase(7, (ONE_BY_ONE, SDPA)),
+    "generate_batch": Phase(3, (SDPA,)),
+}
+_MEASURED_APART = {
+    "first_call": measure_first_call,
+    "block_mask": measure_block_mask,
+    "model": measure_model,
+    "paged": measure_paged,
+    "packed": measure_packed,
+    "generate_batch": measure_batching,
+}
 
 
 class Case(NamedTuple):
@@ -41,15 +66,11 @@ class Case(NamedTuple):
     rounds: int | None = None
 
     def measure(self) -> list[Measurement]:
-        usual = PHASES[self.phase]
+        usual = ALL_PHASES[self.phase]
         peers = usual.peers if self.peers is None else self.peers
         rounds = self.rounds or usual.rounds
-        if self.phase == "first_call":
-            return measure_first_call(self.variant, self.setup, peers, rounds)
-        if self.phase == "block_mask":
-            return measure_block_mask(self.variant, self.setup, peers, rounds)
-        if self.phase == "model":
-            return measure_model(self.variant, self.setup, peers, rounds)
+        if self.phase in _MEASURED_APART:
+            return _MEASURED_APART[self.phase](self.variant, self.setup, peers, rounds)
         problem = Problem(self.variant, self.setup, backward=self.phase == "forward_backward")
         return measure(problem, peers, rounds, with_limits=True)
 
@@ -91,5 +112,12 @@ SUITES: dict[str, list[Case]] = {
     "block_mask": [
         Case(name, Setup(length=16384), "block_mask", rounds=7) for name in ("causal", "documents")
     ],
+    "paged": [
+        Case(name, Setup(32, 32, 4096, 128, dtype, kv_heads=8, queries=1), "paged")
+        for dtype in ("bfloat16", "float32")
+        for name in ("pages16", "pages128")
+    ],
+    "packed": [Case("causal", Setup(16, length=length), "packed") for length in (512, 2048)],
+    "generate_batch": [Case(DEFAULT_MODEL, Setup(16, length=256), "generate_batch")],
     "model": [Case(DEFAULT_MODEL, phase="model", rounds=3)],
 }

@@ -78,4 +78,5 @@ def convert(
     places = array_of(slots)
     places = places.masked_fill(places >= int(key_cache.meta.shape[:2].numel()), -1)
     # torchair reads the caches after the last node that is added here, so this must be it.
-    ge().ScatterPaKvCache(key, key_cache, places.node, value, value_cache, None, None, None)
+    operands = (key, key_cache, places.node, value, value_cache, None, None, None)
+    ge().ScatterPaKvCache(*operands, cache_mode="Norm", strides=[1, 1], offsets=[0, 0])

@@ -12,7 +12,7 @@ from torch_npu_ext.npu.varlen.job import RaggedJob
 from torch_npu_ext.npu.vendor_attention import not_this_route
 
 _MAX_HEADS, _MAX_GROUP, _MAX_ROW, _MAX_CACHE = 256, 64, 65535, 2**31 - 1
-PAGE_STEP = 16
+PAGE_STEP, DTYPES = 16, (torch.float16, torch.bfloat16)
 
 
 class PagedPlan(NamedTuple):
@@ -27,7 +27,7 @@ def _obstacle(job: RaggedJob) -> Obstacle | None:
     query, key, value = job.known.qkv
     if job.known.block_table is None:
         return not_this_route("packed", "the keys are not in pages")
-    if query.dtype not in (torch.float16, torch.bfloat16):
+    if query.dtype not in DTYPES:
         return not_this_route("dtype", f"the inference op has no {query.dtype}")
     if not (key.is_contiguous() and value.is_contiguous()):
         return not_this_route("layout", "the caches are not contiguous")

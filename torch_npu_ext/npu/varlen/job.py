@@ -22,11 +22,12 @@ from torch_npu_ext.meta.attention.routes import Obstacle, has_no_pairs
 from torch_npu_ext.meta.attention.varlen import Sizes
 from torch_npu_ext.mods.affine import affine_form
 from torch_npu_ext.mods.bands import Band
-from torch_npu_ext.mods.graph import Program
+from torch_npu_ext.mods.graph import Captures, Graph, Program
 from torch_npu_ext.mods.positions import band_in_sequences
 from torch_npu_ext.npu import memo
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.host_reads import on_host
+from torch_npu_ext.npu.memo import Memo
 from torch_npu_ext.npu.targets.eager import is_capturing, stream_of
 from torch_npu_ext.npu.targets.interface import Array, Size, Target
 
@@ -73,14 +74,20 @@ class RaggedJob:
             memo.distrust([*known.index_tensors.values(), *known.tensors])
 
     @functools.cached_property
-    def memo(self) -> memo.Memo:
+    def memo(self) -> Memo:
         """For what follows from the index tensors, which all layers of a step share."""
         if not self.is_remembered:
-            return memo.Memo()
+            return Memo()
         args, given = self.args, self.args.index_tensors
         sizes = (args.query.shape[0], *args.key.shape[:-2], *args.longest)
         stream = stream_of(args.query.device)
         return memo.of_tensors([*given.values()], (*given, *sizes), self.hints.in_graph, stream)
+
+    def memo_of_mod(self, graph: Graph | None, captures: Captures, extents: Any) -> Memo:
+        if not self.is_remembered:
+            return Memo()
+        stream = stream_of(self.args.query.device)
+        return memo.memo_of(graph, captures, (), extents, self.hints.in_graph, stream)
 
     @property
     def on_host(self) -> dict[str, Tensor]:

@@ -25,13 +25,11 @@ from torch_npu_ext.meta.attention.routes import (
     Plan,
     Route,
 )
-from torch_npu_ext.mods.graph import Graph
 from torch_npu_ext.mods.positions import faults_placed_by, with_padding
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob
-from torch_npu_ext.npu.memo import Memo, memo_of
+from torch_npu_ext.npu.memo import Memo
 from torch_npu_ext.npu.routes import decode, portable, strips
-from torch_npu_ext.npu.targets.eager import stream_of
 from torch_npu_ext.npu.targets.interface import Array
 from torch_npu_ext.npu.varlen.groups import Group, Rows, Scatter, groups_of, operands_of
 from torch_npu_ext.npu.varlen.job import RaggedJob
@@ -67,11 +65,6 @@ def _flex_job(job: RaggedJob, group: Group, qkv: Sequence[Array] | None = None) 
     tensors = [*job.args.tensors, *group.tables[:_TABLES_OF_MODS]]
     query, key, value = qkv or known.qkv
     captures = job.args.captures._replace(tensors=tensors)
-
-    def remember(graph: Graph | None, with_lists: bool) -> Memo:
-        stream = stream_of(query.device)
-        return memo_of(graph, captures, (), known.extents, job.hints.in_graph, stream)
-
     return NpuJob(
         target=job.target,
         known=known,
@@ -80,7 +73,7 @@ def _flex_job(job: RaggedJob, group: Group, qkv: Sequence[Array] | None = None) 
         under_ge=job.under_ge,
         may_read_host=job.may_read_host,
         requested=job.args.route,
-        remember=remember if job.is_remembered else None,
+        remember=lambda graph, _: job.memo_of_mod(graph, captures, known.extents),
     )
 
 
