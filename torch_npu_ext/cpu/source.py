@@ -20,7 +20,7 @@ LARGEST_INLINED = 200  # Mods with more nodes are called instead, which bounds t
 _BEFORE_MODS = ("elementary", "call", "threads", "mod_operations", "bounds")
 _ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
 _AFTER_MODS = {
-    "forward": (*_ATTENTION, "paging", "partition", "even_partition", "forward"),
+    "forward": (*_ATTENTION, "partition", "paging", "even_partition", "forward"),
     "backward": (*_ATTENTION, "backward"),
     "classify": ("masking", "classify"),
 }

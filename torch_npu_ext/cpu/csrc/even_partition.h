@@ -17,6 +17,7 @@ class Partition {
   }
 
   i64 most_rows() const { return lesser(head_rows_, (splits > 1 ? 1 : kMaxStripBundles) * kBundleRows); }
+  i64 most_split_rows() const { return most_rows(); }
   i64 split_tasks() const { return splits > 1 ? pieces() : 0; }
 
   // Later queries come first: under a causal mask they cost the most.

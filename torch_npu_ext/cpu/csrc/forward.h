@@ -56,16 +56,22 @@ class ForwardWorker {
   // Attends to every `splits`-th tile: a half-filled cache is then shared out evenly.
   NOINLINE void attend(const Strip& strip, i64 split, i64 splits, const Softmax& softmax) {
     strip_ = strip, softmax_ = softmax, sequence_ = in_.sequence(strip.batch);
-    map_.list_rows(strip.batch, strip.kv_head * in_.group() * sequence_.queries + strip.first_row, strip.rows, rows_);
-    for (int r = 0; r < strip.rows; ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
+    const int heads = kRagged ? strip.kv_heads : 1, pitch = strip.pitch();
+    for (int h = 0; h < heads; ++h) {
+      const i64 first_row = (strip.kv_head + h) * in_.group() * sequence_.queries + strip.first_row;
+      map_.list_rows(strip.batch, first_row, strip.rows, rows_ + h * pitch);
+    }
+    for (int r = 0; r < strip.all_rows(); ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
     clear(started_, kMaxStripGroups);
     for (i64 first = split * kTileKeys; first < sequence_.keys; first += splits * kTileKeys) {
-      visibility_.move_to(strip.batch, sequence_, first);
-      if (!visibility_.may_see(rows_, strip.rows)) continue;
       if (is_interrupted(call_.runtime)) break;
-      attend_to_tile(first + splits * kTileKeys);
+      visibility_.move_to(strip.batch, sequence_, first);
+      for (int h = 0; h < heads; ++h) {
+        if (!visibility_.may_see(rows_ + h * pitch, strip.rows)) continue;
+        attend_to_tile(h, first + splits * kTileKeys);
+      }
     }
-    for (int r = 0; r < strip.rows; ++r) {
+    for (int r = 0; r < strip.all_rows(); ++r) {
       if (!started_[r / kGroupRows]) clear(softmax.weighted + r * width_, width_);
     }
   }
@@ -73,10 +79,10 @@ class ForwardWorker {
  private:
   static constexpr int kMaxStripGroups = kMaxStripBundles * kBundleRows / kGroupRows;
 
-  NOINLINE void attend_to_tile(i64 next_tile) {
+  NOINLINE void attend_to_tile(int head, i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
-    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_, head, tile, next_tile);
+    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_, head, tile, next_tile);
     const bool decoding = in_.is_decoding(sequence_);
     Right key_columns{}, value_rows{};
     bool prepared = false;
@@ -84,12 +90,13 @@ class ForwardWorker {
     i64 ahead = kRagged && keys.offsets ? kTileKeys : next_tile - tile.first;
     const i64 ahead_end = ahead + lesser<i64>(kTileKeys, sequence_.keys - next_tile);
 
-    for (int r = 0; r < strip_.rows; r += kGroupRows) {
-      if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
+    const int first_row = head * strip_.pitch(), end_row = first_row + strip_.rows;
+    for (int r = first_row; r < end_row; r += kGroupRows) {
+      if ((r - first_row) % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, end_row - r))) {
         r += kBundleRows - kGroupRows;
         continue;
       }
-      const int count = lesser(kGroupRows, strip_.rows - r);
+      const int count = lesser(kGroupRows, end_row - r);
       const Span span = visibility_.narrow(rows_ + r, count);
       if (span.empty()) continue;
       pairs += count * (lesser(span.end_column(), tile.count) - span.first_column());
@@ -226,7 +233,7 @@ NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 
   }
 }
 
-NOINLINE void write_results(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
+NOINLINE void write_head(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
   if (!call.row_sum.data) return;
   const Sequence sequence = call.attention.sequence(strip.batch);
   const i64 b = strip.batch, queries = sequence.queries, first = sequence.first_query;
@@ -245,10 +252,14 @@ NOINLINE void write_results(const ForwardCall& call, const Strip& strip, const S
   }
 }
 
+INLINE void write_results(const ForwardCall& call, Strip strip, const Softmax& softmax, i64 width) {
+  for (int h = 0; h < strip.kv_heads; ++h, ++strip.kv_head) write_head(call, strip, softmax.from_row(h * strip.pitch(), width), width);
+}
+
 ENTRY_POINT(const ForwardCall& call) {
   const Attention& in = call.attention;
   Partition parts(call.runtime, in, call.most_splits);
-  const i64 width = round_up(in.value_depth(), kLanes), share_rows = lesser<i64>(parts.most_rows(), kBundleRows);
+  const i64 width = round_up(in.value_depth(), kLanes), share_rows = parts.most_split_rows();
   const BlockMap map(call.runtime, in);
   Softmax shares;
   const Arena arena(call.runtime, [&](Arena& a) { shares.allocate(a, parts.split_tasks() * share_rows, width); });
@@ -268,7 +279,7 @@ ENTRY_POINT(const ForwardCall& call) {
 
   for (i64 number = 0; number < parts.split_tasks();) {
     const Task task = parts.task(number);
-    for (i64 other = 1; other < task.splits; ++other) merge(share(number), share(number + other), task.strip.rows, width);
+    for (i64 other = 1; other < task.splits; ++other) merge(share(number), share(number + other), task.strip.all_rows(), width);
     write_results(call, task.strip, share(number), width);
     number += task.splits;
   }

@@ -12,6 +12,11 @@ constexpr i64 kMultiplyAddsWorthAThread = 1 << 17;
 struct Strip {
   i64 batch, kv_head, first_row;
   int rows;
+  // The same rows of so many key heads. In a softmax, each head's begin `pitch` after the last.
+  int kv_heads = 1;
+
+  int pitch() const { return round_up(rows, kGroupRows); }
+  int all_rows() const { return (kv_heads - 1) * pitch() + rows; }
 };
 
 // It takes every `splits`-th tile. The tasks that share a strip have the first and adjacent numbers.
