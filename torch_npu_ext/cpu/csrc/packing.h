@@ -47,7 +47,8 @@ class RowBlock {
     }
   }
 
-  INLINE RealV read(int row, i64 d) const { return Stored::decode(load(data_ + row * stride_ + d)); }
+  INLINE const Stored::Raw* row(int number) const { return data_ + number * stride_; }
+  INLINE RealV read(int number, i64 d) const { return Stored::decode(load(row(number) + d)); }
 
  private:
   static NOINLINE i64 copy_padded(const Rows& rows, i64 first, i64 begin, i64 end, Stored::Raw* to) {
