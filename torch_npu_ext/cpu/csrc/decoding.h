@@ -1,8 +1,7 @@
 // The two products for a few query rows, as in decoding.
 //
 // They wait on memory, not on arithmetic. So they read K and V where they lie, kLanes rows at a
-// time, and use each vector for several query rows while the next block is fetched. In a cache of
-// pages the rows of a block lie a power of two apart, and would not stay in L1 for a second pass.
+// time, and use each vector for several query rows while the next block is fetched.
 
 // A few rows of a block, and the same rows of the next. Those are asked for a line at a time, between
 // the multiply-adds: a burst of requests would stall the core until most of them were served.
@@ -13,7 +12,7 @@ template <int K> class KeyGroup {
   }
 
   INLINE RealV read(int k, i64 d) const {
-    __builtin_prefetch(next_[k] + d, 0, kToL1);
+    __builtin_prefetch(next_[k] + d, 0, kToL2);
     return Stored::decode(load(rows_[k] + d));
   }
 
@@ -72,37 +71,49 @@ NOINLINE void weigh_block(const Real* weights, const RowBlock block, const Store
 // The query rows are taken four, two or one at a time.
 INLINE int rows_at_once(int left) { return left >= 4 ? 4 : left >= 2 ? 2 : 1; }
 
-// scores = queries @ keys^T, for the whole vectors around the span.
-static NOINLINE void dot_products(int count, Left queries, const Rows keys, Span span, Stored::Raw* spare,
-                                  Real* scores) {
-  for (int first = span.first_column(); first < span.end_column(); first += kLanes) {
-    const RowBlock block(keys, first, 0, keys.count, spare);
-    for (int r = 0, rows; r < count; r += rows) {
-      rows = rows_at_once(count - r);
-      (rows == 4 ? score_block<4> : rows == 2 ? score_block<2> : score_block<1>)(
-          {queries.data + r * queries.row_stride, queries.row_stride}, block, keys.row(first + kLanes), keys.stride,
-          keys.depth, scores + r * kScoreStride + first);
+// Query rows of one key head that see some of a tile. `head` counts from the strip's first.
+struct DecodedGroup {
+  int first_row, rows;
+  i64 head;
+  Span span;
+};
+
+// Calls `use` with each block that a group sees. The blocks come in the order in which they lie in a
+// cache of pages: all heads of some tokens, and then those of the next tokens.
+template <bool HidesOutsideSpan, class Use>
+INLINE void for_each_block(const DecodedGroup* groups, int count, Rows rows, i64 head_stride, Stored::Raw* spare, Use use) {
+  const Stored::Raw* const first_head = rows.data;
+  for (int first = 0; first < rows.count; first += kLanes) {
+    for (const DecodedGroup* group = groups; group < groups + count; ++group) {
+      const Span span = group->span;
+      if (first < span.first_column() || first >= span.end) continue;
+      rows.data = first_head + group->head * head_stride;
+      const RowBlock block(rows, first, HidesOutsideSpan ? span.first : 0, HidesOutsideSpan ? span.end : rows.count, spare);
+      for (int r = 0, taken; r < group->rows; r += taken) {
+        taken = rows_at_once(group->rows - r);
+        use(taken, group->first_row + r, first, block, rows.row(first + kLanes));
+      }
     }
   }
 }
 
-// c = keep * c + weights @ values, for the whole vectors around the span. The tile is summed apart,
-// in `totals`: added to c one by one, small weights would be rounded away behind a large one.
-static NOINLINE void weigh_values(int count, const Real* weights, const Rows values, Span span,
-                                  Stored::Raw* spare, Real* totals, const Product c) {
-  clear(totals, count * c.row_stride);
-  for (int first = span.first_column(); first < span.end; first += kLanes) {
-    const RowBlock block(values, first, span.first, span.end, spare);
-    for (int r = 0, rows; r < count; r += rows) {
-      rows = rows_at_once(count - r);
-      (rows == 4 ? weigh_block<4> : rows == 2 ? weigh_block<2> : weigh_block<1>)(
-          weights + r * kScoreStride + first, block, values.row(first + kLanes), values.stride, values.depth,
-          totals + r * c.row_stride, c.row_stride);
-    }
-  }
-  for (int r = 0; r < count; ++r) {
-    for (i64 at = r * c.row_stride; at < (r + 1) * c.row_stride; at += kLanes) {
-      store(c.data + at, c.keep ? load(c.data + at) * c.keep[r] + load(totals + at) : load(totals + at));
-    }
-  }
+// scores = queries @ keys^T, for the whole vectors around each span.
+static NOINLINE void dot_products(const DecodedGroup* groups, int count, Left queries, const Rows keys, i64 head_stride,
+                                  Stored::Raw* spare, Real* scores) {
+  for_each_block<false>(groups, count, keys, head_stride, spare, [&](int rows, int row, int first, RowBlock block, auto next) {
+    (rows == 4 ? score_block<4> : rows == 2 ? score_block<2> : score_block<1>)(
+        {queries.data + row * queries.row_stride, queries.row_stride}, block, next, keys.stride, keys.depth,
+        scores + row * kScoreStride + first);
+  });
+}
+
+// totals = weights @ values. The tile is summed apart: added to the running sums one by one, small
+// weights would be rounded away behind a large one.
+static NOINLINE void weigh_values(const DecodedGroup* groups, int count, const Real* weights, const Rows values,
+                                  i64 head_stride, Stored::Raw* spare, Real* totals, i64 width) {
+  for (int g = 0; g < count; ++g) clear(totals + groups[g].first_row * width, groups[g].rows * width);
+  for_each_block<true>(groups, count, values, head_stride, spare, [&](int rows, int row, int first, RowBlock block, auto next) {
+    (rows == 4 ? weigh_block<4> : rows == 2 ? weigh_block<2> : weigh_block<1>)(
+        weights + row * kScoreStride + first, block, next, values.stride, values.depth, totals + row * width, width);
+  });
 }

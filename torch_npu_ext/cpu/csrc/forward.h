@@ -48,6 +48,9 @@ class ForwardWorker {
           arena.take(packed_queries_, most_rows * depth_);
           arena.take(packed_keys_, kTileKeys * depth_);
           arena.take(packed_values_, kTileKeys * round_up(width_, kPanel));
+          const i64 decoded_rows = lesser<i64>(most_rows, kMaxDecodedGroups * kGroupRows);
+          arena.take(decoded_scores_, decoded_rows * kScoreStride);
+          arena.take(decoded_values_, decoded_rows * width_);
           arena.take(spare_, kLanes * greater(depth_, width_));
         }) {}
 
@@ -66,10 +69,8 @@ class ForwardWorker {
     for (i64 first = split * kTileKeys; first < sequence_.keys; first += splits * kTileKeys) {
       if (is_interrupted(call_.runtime)) break;
       visibility_.move_to(strip.batch, sequence_, first);
-      for (int h = 0; h < heads; ++h) {
-        if (!visibility_.may_see(rows_ + h * pitch, strip.rows)) continue;
-        attend_to_tile(h, first + splits * kTileKeys);
-      }
+      if (in_.is_decoding(sequence_)) decode_tile(first + splits * kTileKeys);
+      else if (visibility_.may_see(rows_, strip.rows)) attend_to_tile(first + splits * kTileKeys);
     }
     for (int r = 0; r < strip.all_rows(); ++r) {
       if (!started_[r / kGroupRows]) clear(softmax.weighted + r * width_, width_);
@@ -78,58 +79,93 @@ class ForwardWorker {
 
  private:
   static constexpr int kMaxStripGroups = kMaxStripBundles * kBundleRows / kGroupRows;
+  static constexpr int kMaxDecodedGroups = kMaxHeadsTogether * ((kMaxDecodeRows + kGroupRows - 1) / kGroupRows);
 
-  NOINLINE void attend_to_tile(int head, i64 next_tile) {
+  NOINLINE void attend_to_tile(i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_, head, tile, next_tile);
-    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_, head, tile, next_tile);
-    const bool decoding = in_.is_decoding(sequence_);
+    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
     Right key_columns{}, value_rows{};
     bool prepared = false;
     // While the products run, the next tile comes in from memory, a few rows for each group.
     i64 ahead = kRagged && keys.offsets ? kTileKeys : next_tile - tile.first;
     const i64 ahead_end = ahead + lesser<i64>(kTileKeys, sequence_.keys - next_tile);
 
-    const int first_row = head * strip_.pitch(), end_row = first_row + strip_.rows;
-    for (int r = first_row; r < end_row; r += kGroupRows) {
-      if ((r - first_row) % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, end_row - r))) {
+    for (int r = 0; r < strip_.rows; r += kGroupRows) {
+      if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
         r += kBundleRows - kGroupRows;
         continue;
       }
-      const int count = lesser(kGroupRows, end_row - r);
+      const int count = lesser(kGroupRows, strip_.rows - r);
       const Span span = visibility_.narrow(rows_ + r, count);
-      if (span.empty()) continue;
-      pairs += count * (lesser(span.end_column(), tile.count) - span.first_column());
-      if (!call_.row_sum.data) continue;
+      if (!is_computed(count, span)) continue;
 
       if (!prepared) {
         prepared = true;
         columns_.prepare(call_.captures, tile.batch, tile.first);
-        if (!decoding) key_columns = pack_transposed(keys, spare_, packed_keys_);
-        if (!decoding) value_rows = pack_panels(values, 1, packed_values_);
+        key_columns = pack_transposed(keys, spare_, packed_keys_);
+        value_rows = pack_panels(values, 1, packed_values_);
       }
       const bool is_first = !started_[r / kGroupRows];
       if (is_first) start_group(r, count);
       const Softmax group = softmax_.from_row(r, width_);
-      const Product weighted{group.weighted, width_, 0, width_, is_first ? nullptr : keep_};
-      const Real* queries = packed_queries_ + r * depth_;
-      if (decoding) {
-        dot_products(count, {queries, depth_}, keys, span, spare_, scores_);
-      } else {
-        multiply(count, {queries, depth_}, key_columns, in_.depth(),
-                 {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr});
-        keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
-      }
-      modify_scores(rows_ + r, count, span, group.max);
-      exponentiate(count, span, group.sum);
-      if (decoding) {
-        weigh_values(count, scores_, values, span, spare_, packed_values_, weighted);
-      } else {
-        values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
-        multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(), weighted);
-      }
+      multiply(count, {packed_queries_ + r * depth_, depth_}, key_columns, in_.depth(),
+               {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr});
+      keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
+      modify_scores(rows_ + r, count, span, scores_, group.max);
+      exponentiate(count, span, scores_, group.sum);
+      values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
+      multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(),
+               {group.weighted, width_, 0, width_, is_first ? nullptr : keep_});
       ahead += kGroupRows;
     }
+  }
+
+  // Each product runs over all the strip's heads at once, so that memory is read in its own order.
+  NOINLINE void decode_tile(i64 next_tile) {
+    DecodedGroup groups[kMaxDecodedGroups];
+    int count = 0;
+    const auto narrow = [&](int r, int rows) { return visibility_.may_see(rows_ + r, rows) ? visibility_.narrow(rows_ + r, rows) : Span{}; };
+    for (int h = 0; h < strip_.kv_heads; ++h) {
+      for (int r = h * strip_.pitch(), end = r + strip_.rows; r < end; r += kGroupRows) {
+        const int rows = lesser(kGroupRows, end - r);
+        const Span span = narrow(r, rows);
+        if (!is_computed(rows, span)) continue;
+        groups[count++] = {r, rows, h, span};
+        if (!started_[r / kGroupRows]) start_group(r, rows), clear(softmax_.weighted + r * width_, rows * width_);
+      }
+    }
+    if (!count) return;
+    const MaskedKeys& tile = visibility_.keys;
+    columns_.prepare(call_.captures, tile.batch, tile.first);
+    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
+    dot_products(groups, count, {packed_queries_, depth_}, keys, in_.key.stride[1], spare_, decoded_scores_);
+
+    Real keep[kMaxDecodedGroups][kGroupRows];
+    for (int g = 0; g < count; ++g) {
+      const auto [r, rows, head, span] = groups[g];
+      narrow(r, rows);  // It has the lanes of only one group at a time.
+      modify_scores(rows_ + r, rows, span, decoded_scores_ + r * kScoreStride, softmax_.max + r);
+      exponentiate(rows, span, decoded_scores_ + r * kScoreStride, softmax_.sum + r);
+      __builtin_memcpy(keep[g], keep_, sizeof keep[g]);
+    }
+
+    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
+    weigh_values(groups, count, decoded_scores_, values, in_.value.stride[1], spare_, decoded_values_, width_);
+    for (int g = 0; g < count; ++g) {
+      for (i64 r = 0, at = groups[g].first_row * width_; r < groups[g].rows; ++r) {
+        for (const i64 end = at + width_; at < end; at += kLanes) {
+          store(softmax_.weighted + at, load(softmax_.weighted + at) * keep[g][r] + load(decoded_values_ + at));
+        }
+      }
+    }
+  }
+
+  // Counts the pairs too, which may be all that the call wants.
+  INLINE bool is_computed(int rows, Span span) {
+    if (span.empty()) return false;
+    pairs += rows * (lesser(span.end_column(), visibility_.keys.count) - span.first_column());
+    return call_.row_sum.data;
   }
 
   // Queries are packed when first needed, so that they can be fetched during the group before.
@@ -145,12 +181,12 @@ class ForwardWorker {
   }
 
   // Applies the mods and raises each row's max. `keep_` gets the log of the factor on its sums.
-  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* maxima) {
+  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* all_scores, Real* maxima) {
     const MaskedKeys& tile = visibility_.keys;
     const bool all_visible = visibility_.all_visible;
     const i64 first = span.first_vector(), end = span.end_vector();
     for (int r = 0; r < count; ++r) {
-      RealV* scores = reinterpret_cast<RealV*>(scores_ + r * kScoreStride);
+      RealV* scores = reinterpret_cast<RealV*>(all_scores + r * kScoreStride);
       RealV max = splat<RealV>(maxima[r]);
       Faults<Score::kCanFault> faults(faults_);
       if constexpr (!Score::kIsAbsent) {
@@ -185,10 +221,10 @@ class ForwardWorker {
   }
 
   // Turns the scores into weights, and `keep_` from its log into the factor.
-  NOINLINE void exponentiate(int count, Span span, RealV* sums) {
+  NOINLINE void exponentiate(int count, Span span, Real* all_scores, RealV* sums) {
     for (int r = 0; r < count; r += kLanes) store(keep_ + r, softmax_exp(load(keep_ + r)));
     for (int r = 0; r < count; ++r) {
-      Real* scores = scores_ + r * kScoreStride;
+      Real* scores = all_scores + r * kScoreStride;
       const RealV shift = splat<RealV>(shifts_[r]);
       RealV sum{};
       for (i64 key = span.first_column(); key < span.end; key += kLanes) {
@@ -215,7 +251,7 @@ class ForwardWorker {
   alignas(64) Real scores_[kGroupRows * kScoreStride];
   Real shifts_[kGroupRows], keep_[kGroupRows + kLanes] = {};
   QueryRow* rows_;
-  Real *packed_queries_, *packed_keys_, *packed_values_;
+  Real *packed_queries_, *packed_keys_, *packed_values_, *decoded_scores_, *decoded_values_;
   Stored::Raw* spare_;
   Arena arena_;
 };

@@ -2,22 +2,13 @@
 
 class TileFinder {
  public:
-  // In pages, the rows from kTileKeys on are those to be fetched early: of the strip's next head,
-  // or of the tile at `next`. A row past the end of the sequence stands for its last one.
+  // In pages, the rows from kTileKeys on are those of the tile at `next`, so that they can be
+  // fetched early. A row past the end of the sequence stands for its last one.
   INLINE Rows find(const Attention& in, const View<const Stored::Raw, 4>& tensor, const Sequence& sequence,
-                   const Strip& strip, int number, const MaskedKeys& tile, i64 next) {
-    const i64 head = strip.kv_head + number;
+                   i64 head, const MaskedKeys& tile, i64 next) {
     if (!kRagged || !in.pages.data) return Rows(tensor, tile.batch, head, sequence.first_key + tile.first, tile.count);
-    if (batch_ != tile.batch || first_ != tile.first) {  // The heads of a strip share the list.
-      batch_ = tile.batch, first_ = tile.first;
-      list(in.pages, tensor, tile.batch, tile.first, sequence.keys, offsets_);
-    }
-    if (number + 1 < strip.kv_heads) {
-      for (int r = 0; r < kLanes; ++r) offsets_[kTileKeys + r] = offsets_[r] + tensor.stride[1];
-    } else {
-      list(in.pages, tensor, tile.batch, next, sequence.keys, offsets_ + kTileKeys);
-      for (int r = 0; r < kLanes; ++r) offsets_[kTileKeys + r] -= number * tensor.stride[1];
-    }
+    list(in.pages, tensor, tile.batch, tile.first, sequence.keys, offsets_);
+    list(in.pages, tensor, tile.batch, next, sequence.keys, offsets_ + kTileKeys);
     Rows rows(tensor, 0, head, 0, tile.count);
     rows.offsets = offsets_, rows.has_seams = tensor.size[2] % kLanes;
     return rows;
@@ -37,6 +28,5 @@ class TileFinder {
     for (; done < kTileKeys; ++done) offsets[done] = offsets[done - 1];
   }
 
-  i64 batch_ = -1, first_ = 0;
   i64 offsets_[kRagged ? 2 * kTileKeys : 1];
 };

@@ -8,6 +8,8 @@ constexpr int kBundleRows = 48;
 // A strip packs each tile of keys once. At this height that is cheap beside using the tile.
 constexpr i64 kMaxStripBundles = 16;
 constexpr i64 kMultiplyAddsWorthAThread = 1 << 17;
+// In decoding, a strip may span this many key heads.
+constexpr i64 kMaxHeadsTogether = kRagged ? 16 : 1;
 
 struct Strip {
   i64 batch, kv_head, first_row;

@@ -1,8 +1,6 @@
 // The tasks of a call whose sequences differ in length. They are listed beforehand, the dearest
 // sequence first, and shrink as the remaining work does, so that the threads finish together.
 
-constexpr i64 kMaxHeadsTogether = 16;
-
 class Partition {
  public:
   i64 threads;
