@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from harness import run
 
-from torch_npu_ext.cpu import launch, route
+from torch_npu_ext.cpu import launch, route, varlen
 from torch_npu_ext.cpu.call_layout import Report
 from torch_npu_ext.cpu.source import render_source
 
@@ -23,6 +23,7 @@ class Emulated:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(route, "launch", self.launch)
+        monkeypatch.setattr(varlen, "launch", self.launch)
         monkeypatch.setattr(launch, "kernel_function", self.kernel_function)
         monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
 

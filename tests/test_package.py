@@ -102,6 +102,20 @@ def test_the_trainer_gets_sdpas_losses_on_packed_sequences_in_one_launch_each_wa
     ]
 
 
+@pytest.mark.npu
+@pytest.mark.simulator
+@pytest.mark.processes
+@pytest.mark.parametrize("graph", ["torchair", "aclgraph"])
+def test_the_server_gives_the_tokens_of_generate_with_one_graph_for_decoding(graph, tmp_path):
+    command = (ROOT / "examples" / "serve.py", "--device", "npu", "--graph", graph)
+    printed = run(sys.executable, "-m", "torch_npu_ext", "sim", *command, cwd=tmp_path).stdout
+    assert printed.splitlines()[-3:] == [
+        "Steps: 5 with prefill, 9 decoding",
+        "Graphs: 1, with 9 runs",
+        "The tokens are those of generate.",
+    ]
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_examples_run(example, tmp_path):

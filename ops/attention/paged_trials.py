@@ -22,7 +22,7 @@ TRIALS: dict[str, tuple[Route, Mod, bool]] = {
     PAGES: (paged.ROUTE, lambda b, h, i, j: (i >= j) & (i - j <= 20), True),
     MASKED_PAGES: (paged_mask.ROUTE, lambda b, h, i, j: (i >= j) & ((j + b) % 3 > 0), False),
 }
-_HEADS, _KEY_HEADS = 4, 2
+_HEADS, _KEY_HEADS, _KEYS = 4, 2, 1100
 
 
 def obstacle(route: Route, job: RaggedJob) -> Obstacle | None:
@@ -55,17 +55,19 @@ def run(
         torch.randn(shape, generator=generator, device="cpu").to(dtype).to(device)
         for shape in ((15, _HEADS, depth), cache, cache)
     )
+    # The op is reported to ignore a mask beyond key 512 of a paged cache.
+    columns = -(-_KEYS // page_size)
     offsets, lengths, table = (
-        torch.tensor(values, dtype=torch.int32, device="cpu").to(device)
+        torch.as_tensor(values, dtype=torch.int32, device="cpu").to(device)
         for values in (
             [0, 1, 8, 12],
-            [2 * page_size + 5, 3 * page_size, 2],
-            [[2, 0, 3], [2, 0, 1], [3, 0, 0]],
+            [page_size + 5, _KEYS, 2],
+            torch.randint(4, (3, columns), generator=generator, device="cpu"),
         )
     )
     mods, captures = trace(None, mask_mod, torch.float32, device)
     args = VarlenArguments(
-        *(query, key, value, offsets, None, lengths, table, [7, 3 * page_size], mods, *captures),
+        *(query, key, value, offsets, None, lengths, table, [7, _KEYS], mods, *captures),
         scale=None,
         num_splits=0,
         route=route.name,

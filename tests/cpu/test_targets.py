@@ -5,6 +5,7 @@ import platform
 
 import pytest
 import torch
+import varlen_oracle as ragged
 from emulation import Emulated
 from harness import CPP, assert_close, causal, check, make_qkv, require_compilers, run
 from oracle import reference
@@ -51,6 +52,17 @@ def exercise(dtype):
     assert torch.equal(ours.full_kv_indices, theirs.full_kv_indices)
 
 
+def exercise_ragged(dtype):
+    """Pages with seams, splits of several heads, and a last page that ends its cache."""
+    torch.set_num_threads(3)
+    attend, lengths = ragged.attention(CPP), [(1, 1100), (0, 9), (30, 140), (3, 128), (2, 0)]
+    for page_size, depth in ((16, 64), (5, 20)):
+        pages = sum(-(-keys // page_size) for _, keys in lengths)
+        sizes = {"page_size": page_size, "depth": depth, "pages": pages, "dtype": dtype}
+        ragged.check(attend, ragged.paged(lengths, **sizes), window_size=(1000, 0))
+    ragged.check(attend, ragged.packed(lengths, dtype=dtype), window_size=(1000, 0))
+
+
 @pytest.fixture
 def build_with(monkeypatch):
     def use(compiler, instruction_set):
@@ -80,6 +92,7 @@ def build_with(monkeypatch):
 def test_compilers_and_the_baseline(build_with, compiler, instruction_set, dtype):
     build_with(compiler, instruction_set)
     exercise(dtype)
+    exercise_ragged(dtype)
 
 
 @pytest.mark.other_compilers
@@ -155,6 +168,7 @@ def test_other_processors_under_qemu(
     emulated = Emulated(tmp_path, Toolchain((compiler, "-static"), "", instruction_set), emulator)
     emulated.install(monkeypatch)
     exercise(dtype)
+    exercise_ragged(dtype)
     assert {spec.kind for spec in emulated.programs} == {"forward", "backward", "classify"}
 
 
@@ -176,6 +190,7 @@ def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):
     )
     emulated.install(monkeypatch)
     exercise(torch.float32)
+    exercise_ragged(torch.float32)
     for lengths, depth in (((5, 1), 1), ((97, 129), 33), ((2, 130), 8)):
         check(CPP.attention(), make_qkv(*lengths, depth=depth), None, causal)
 

@@ -89,7 +89,8 @@ def test_the_alias_holds_our_objects_themselves(npu):
     import torch_npu._ext
 
     expected = {name: getattr(ext.afd, name) for name in ext.afd.__all__}
-    expected |= {n: getattr(ext, n) for n in ("create_block_mask", "explain", "flex_attention")}
+    names = ("create_block_mask", "explain", "flex_attention", "varlen_attn", "write_kv_cache")
+    expected |= {name: getattr(ext, name) for name in names}
     assert {name: getattr(torch_npu._ext, name) for name in torch_npu._ext.__all__} == expected
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import click
 
-from torch_npu_ext.check import assumptions, outcome, routes, vendor_ops
+from torch_npu_ext.check import assumptions, outcome, routes, serving, vendor_ops
 from torch_npu_ext.check import device as npu
 from torch_npu_ext.check.outcome import ERROR, MISMATCH, NOT_RUN, OK, Check, Outcome
 
@@ -18,6 +18,7 @@ def run_checks(can_build: bool) -> None:
     """Raises ClickException if any row fails."""
     no_compiler = None if can_build else "There is no working C++ compiler."
     statuses = _section("Routes on the CPU", routes.cpu_checks(no_compiler))
+    statuses += _section("Serving on the CPU", serving.cpu_checks(no_compiler))
     if (absence := npu.why_absent()) is not None:
         verdict = (
             f"No NPU was checked: {absence}. To check the simulator, run: "
@@ -29,6 +30,7 @@ def run_checks(can_build: bool) -> None:
         training_op = vendor_ops.attention_ops().forward.__name__
         click.echo(f"FA is {training_op}, and FIA is npu_fused_infer_attention_score.")
         statuses += _section(f"Routes on {device}", routes.npu_checks())
+        statuses += _section(f"Serving on {device}", serving.npu_checks())
         statuses += _section(f"Known pitfalls of {device}", routes.pitfall_checks())
         verdict = (
             "The NPU was SIMULATED, so this confirms nothing about hardware."

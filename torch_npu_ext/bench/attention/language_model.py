@@ -118,9 +118,7 @@ def measure_batching(
     # A near tie may part the two ways later on, so the share of first tokens is what is checked.
     differing = float((tokens[OURS][:, 0] != tokens[SDPA][:, 0]).float().mean())
     if tokens[OURS].shape != (setup.batch, BATCHED_TOKENS) or differing > 1 / 8:
-        raise WrongResult(
-            f"{OURS} and {SDPA} give {name} different tokens, so it was not measured."
-        )
+        raise WrongResult(f"{OURS} and {SDPA} give {name} other tokens, so it was not measured.")
     runners = {who: functools.partial(generate, who) for who in (OURS, *peers)}
     threads = torch.get_num_threads()
     return [

@@ -147,7 +147,8 @@ class BackwardWorker {
     const Left queries{packed_queries_ + first_row * depth_, depth_};
     if (in_.is_decoding(sequence_)) {
       const Rows keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
-      dot_products(count, queries, keys, span, spare_, weights);
+      const DecodedGroup group{0, count, 0, span};
+      dot_products(&group, 1, queries, keys, 0, spare_, weights);
     } else {
       multiply(count, queries, key_columns_, in_.depth(),
                {weights, kScoreStride, span.first_column(), span.end_column(), nullptr});
