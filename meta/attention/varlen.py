@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.meta.attention import flex_attention as flex
 from torch_npu_ext.meta.attention.arguments import VarlenArguments, is_on_npu
 from torch_npu_ext.meta.attention.flex_attention import (
@@ -88,7 +89,8 @@ def check_arguments(args: VarlenArguments) -> Program:
         )
     flex.check_heads(NAME, query.shape[1], key.shape[-2])
     _check_index_tensors(args)
-    if len(args.longest) != 2 or any(size < 0 for size in args.longest) or args.num_splits < 0:
+    is_negative = [known_true(size < 0) for size in (*args.longest, args.num_splits)]
+    if len(args.longest) != 2 or any(is_negative):
         raise ValueError(
             f"{NAME}: max_q and max_k are {list(args.longest)}, and num_splits is "
             f"{args.num_splits}. None of the three may be negative."

@@ -21,6 +21,8 @@ MODELS = {
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
+# It gives its window to the mask alone, and not to the attention.
+BATCHED = {**MODELS, "phimoe": {"sliding_window": 8, "num_local_experts": 2}}
 NEW_TOKENS = 10
 
 ext.register_transformers()
@@ -28,7 +30,7 @@ pytestmark = may_take_portable
 
 
 def tiny(name):
-    config = AutoConfig.for_model(name, **TINY, **MODELS[name])
+    config = AutoConfig.for_model(name, **TINY, **BATCHED[name])
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -54,7 +56,7 @@ def in_batches(model, prompts):
 
 
 @in_modes(CPP, NPU)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", BATCHED)
 def test_generate_batch_gives_the_tokens_of_generate(mode, name):
     model, prompts = tiny(name), [torch.randint(2, 99, (n,)).tolist() for n in (21, 3, 9, 1)]
     expected = [generated(model, prompt) for prompt in prompts]

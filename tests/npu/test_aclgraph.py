@@ -184,11 +184,9 @@ def test_an_eager_call_sees_the_lengths_that_a_replay_has_changed(npu):
     batch = paged([(1, 40), (1, 7)], unused=0, **HALF)
     arguments = batch.on(npu)
 
-    def step():
-        arguments["seqused_k"].sub_(1)
-        return ext.varlen_attn(**arguments)
-
-    run = by_hand(step)
-    for _ in range(2):
-        replayed = run()
-        assert_close(ext.varlen_attn(**arguments).cpu(), replayed.cpu())
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        arguments["seqused_k"].sub_(3)
+    for lengths in ([(1, 40), (1, 7)], [(1, 37), (1, 4)]):
+        right = expected(batch._replace(lengths=lengths))[0]
+        assert_close(ext.varlen_attn(**arguments).cpu(), right)
+        graph.replay()

@@ -26,7 +26,9 @@ def written(key, value, key_cache, value_cache, slots):
 
 def assert_writes(write, device, given):
     expected, there = written(*given), moved(given, device)
+    version = there[2]._version
     assert write(*there) is None
+    assert there[2]._version > version or given[4].max() < 0
     for cache, right in zip(there[2:4], expected, strict=True):
         assert torch.equal(cache.cpu(), right)
 
@@ -70,6 +72,17 @@ def test_a_graph_skips_a_slot_beyond_the_cache(mode):
 def test_torchair_refuses_caches_that_the_vendors_op_cannot_take(mode):
     with pytest.raises(RuntimeError, match="give it two separate contiguous caches"):
         mode.compile(ext.write_kv_cache)(*operands(dtype=torch.int64))
+
+
+@in_modes(GE)
+@pytest.mark.parametrize("is_one_tensor", [False, True])
+def test_torchair_refuses_slices_that_it_would_copy(mode, is_one_tensor):
+    def write(key, value, keys, values, slots):
+        ext.write_kv_cache(key, value, keys[0], (keys if is_one_tensor else values)[1], slots)
+
+    key, value, *caches, slots = operands(value_depth=16)
+    with pytest.raises(RuntimeError, match="Slice them outside the compiled function"):
+        mode.compile(write)(key, value, *(torch.stack([c, c]) for c in caches), slots)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,20 @@ import random
 
 import pytest
 import torch
-from harness import CPP, GE, MODES, NPU, ROUTES, every_route, in_modes, may_take_portable
-from varlen_oracle import CAUSAL, attention, check, packed, paged
+from harness import (
+    AOT,
+    CPP,
+    GE,
+    GE_DYNAMIC,
+    INDUCTOR,
+    MODES,
+    NPU,
+    ROUTES,
+    every_route,
+    in_modes,
+    may_take_portable,
+)
+from varlen_oracle import CAUSAL, LSE, attention, check, packed, paged
 
 import torch_npu_ext as ext
 
@@ -61,6 +73,23 @@ def test_a_graph_gives_the_same_and_follows_new_lengths(mode, name):
     for lengths in (MIXED, MIXED[::-1], DECODING):
         check(attend, packed(lengths, padding=3, dtype=dtype), **OPTIONS[name])
         check(attend, pages_for(mode, lengths, padding=2, dtype=dtype), **OPTIONS[name])
+
+
+@in_modes(GE_DYNAMIC)
+def test_a_symbolic_max_q_may_be_one(mode):
+    attend = attention(mode)
+    for lengths in ([(1, 30), (1, 9)], [(12, 30), (1, 9)]):
+        batch = packed(lengths, dtype=torch.float16, grad=False)
+        check(attend, batch, window_size=CAUSAL)
+
+
+@in_modes(AOT, INDUCTOR)
+def test_the_longest_length_may_depend_on_data(mode):
+    def attend(max_q, max_k, **arguments):
+        longest = arguments["cu_seq_q"].diff().max().item()
+        return ext.varlen_attn(**arguments, max_q=longest, max_k=longest, return_aux=LSE)
+
+    check(mode.compile(attend), packed([7, 30]))
 
 
 @pytest.mark.quick

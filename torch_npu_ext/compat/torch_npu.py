@@ -1,4 +1,4 @@
-"""torch_npu's AFD module, HCCL windows and profiler. Importing this module imports no torch_npu."""
+"""torch_npu's AFD module, windows, graphs and profiler. Importing this imports no torch_npu."""
 
 import importlib
 import os
@@ -14,6 +14,24 @@ from torch_npu_ext.compat.torch_import import TORCH
 
 VENDOR_AFD = "torch_npu._afd"
 _INDUCTOR_FLEX = "torch_npu._inductor.kernel.flex_attention"
+_replays = 0
+
+
+def aclgraph_replays() -> int:
+    """How often any aclgraph has been replayed. A replay edits tensors but not their versions."""
+    return _replays
+
+
+def count_aclgraph_replays() -> None:
+    def counting(replay: Any, _instance: Any, args: Any, kwargs: Any) -> Any:
+        global _replays
+        _replays += 1
+        return replay(*args, **kwargs)
+
+    wrapt.register_post_import_hook(
+        lambda module: wrapt.wrap_function_wrapper(module, "NPUGraph.replay", counting),
+        "torch_npu.npu.graphs",
+    )
 
 
 def cann_release() -> str:

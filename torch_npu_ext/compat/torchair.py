@@ -119,3 +119,8 @@ def keep_latest_node() -> None:
 
 def set_on_latest_node(attribute: str, value: int) -> None:
     _graph().op[-1].attr[attribute].i = value
+
+
+def is_whole_input(mutated: Any) -> bool:
+    """Whether an argument that an op mutates is no view. torchair later drops this copy of it."""
+    return bool(mutated.node.type == "TensorMove")

@@ -33,7 +33,19 @@ def _shared_by_layers(of_queries: Tensor, of_keys: Tensor) -> tuple[Tensor, Tens
     return by_kind[kind][0], by_kind[kind][1]
 
 
+def _keys_before(module: Any) -> int:
+    """Goes by the config, as the cache does. Some models give their window only to the mask."""
+    window, kinds = (getattr(module.config, n, None) for n in ("sliding_window", "layer_types"))
+    kind = kinds[module.layer_idx] if kinds else "sliding_attention" if window else "full_attention"
+    if kind == "chunked_attention":
+        raise ValueError(
+            'attn_implementation="npu_ext": generate_batch has no chunked attention. Use generate.'
+        )
+    return window - 1 if window and kind == "sliding_attention" else -1
+
+
 def attend(
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -53,14 +65,13 @@ def attend(
         assert softcap is not None
         return softcap * torch.tanh(score / softcap)
 
-    window = kwargs.get("sliding_window")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     of_queries, of_keys = _shared_by_layers(kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"])
     out, lse = varlen_attn(
         *(query, key, value, of_queries, of_keys, kwargs["max_length_q"], kwargs["max_length_k"]),
         return_aux=_Request(lse=True),
         scale=scale,
-        window_size=(window - 1 if window else -1, 0),
+        window_size=(_keys_before(module), 0),
         enable_gqa=True,
         score_mod=None if softcap is None else capped,
         kernel_options=kwargs.get("kernel_options"),

@@ -177,7 +177,8 @@ def attention(
             raise ValueError(
                 f'attn_implementation="{NAME}": generate_batch takes no position_bias.'
             )
-        return continuous_batching.attend(query, key, value, scaling, softcap, sinks, kwargs), None
+        options = (scaling, softcap, sinks, kwargs)
+        return continuous_batching.attend(module, query, key, value, *options), None
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     shape = (*query.shape[:3], key.shape[2])

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_npu_ext.compat.autograd import base_of, inside_transform, version_of
+from torch_npu_ext.compat.torch_npu import aclgraph_replays, count_aclgraph_replays
 from torch_npu_ext.compat.tracing import has_values
 from torch_npu_ext.mods.graph import Captures, Graph
 from torch_npu_ext.npu.budget import budget_bytes
@@ -29,8 +30,8 @@ _kept: dict[Any, "Memo"] = {}
 # An aclgraph holds the addresses of these, and nothing tells us when it is freed.
 _in_aclgraphs: dict[Hashable, dict[Hashable, Any]] = {}
 _vouched_versions = WeakIdKeyDictionary()
-_distrusted = WeakIdKeyDictionary()
 _functions: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("mods", default=())
+count_aclgraph_replays()
 
 
 class Memo:
@@ -77,9 +78,10 @@ class Memo:
         _keep(self)
 
 
-def _state(tensor: Tensor) -> tuple[int, int, object]:
+def _state(tensor: Tensor) -> tuple[int, int, object, int]:
     # Assigning to `.data` keeps the version, and the new storage may get the address of an old one.
-    return version_of(tensor), tensor.data_ptr(), weakref.ref(tensor.untyped_storage())
+    storage = weakref.ref(tensor.untyped_storage())
+    return version_of(tensor), tensor.data_ptr(), storage, aclgraph_replays()
 
 
 def _device_bytes(value: Any) -> int:
@@ -137,12 +139,6 @@ def vouch_for(tensors: Sequence[Tensor]) -> None:
             _vouched_versions[base_of(tensor)] = _state(base_of(tensor))
 
 
-def distrust(tensors: Sequence[Tensor]) -> None:
-    """For the tensors of an aclgraph: a replay may edit them and leave their versions alone."""
-    for tensor in tensors:
-        _distrusted[base_of(tensor)] = True
-
-
 def of_tensors(
     tensors: Sequence[Tensor], setting: Hashable, in_graph: bool = False, stream: int | None = None
 ) -> Memo:
@@ -188,8 +184,8 @@ def memo_of(
 ) -> Memo:
     """`setting` is all else that the remembered values depend on."""
     identity, tensors = _identity(graph, captures, lists, setting)
-    if any(tensor.is_inference() or base_of(tensor) in _distrusted for tensor in tensors):
-        return Memo()  # No version would show an edit.
+    if any(tensor.is_inference() for tensor in tensors):
+        return Memo()  # It has no version by which an edit would show.
     if not in_graph:
         vouch_for(tensors)
     elif any(_vouched_versions.get(base) != _state(base) for base in map(base_of, tensors)):
@@ -213,7 +209,6 @@ def memo_in_capture(
     What a capture itself makes is only filled by a replay, and so cannot be kept.
     """
     identity, tensors = _identity(graph, captures, lists, setting)
-    distrust(tensors)
     memo = Memo()
     if not tensors:
         constants = _in_aclgraphs.setdefault(identity, {})

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.torchair import ge
+from torch_npu_ext.compat.torchair import ge, is_whole_input
 from torch_npu_ext.meta.attention.kv_cache import NAME, check_slots
 from torch_npu_ext.npu import memo
-from torch_npu_ext.npu.targets.eager import is_capturing
 from torch_npu_ext.npu.targets.ge import array_of
 
 _VENDOR_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8)
@@ -26,8 +25,6 @@ def write(
     if may_read_host:
         memo.of_tensors([slots], rows).get("checked", lambda: _check(slots.cpu(), rows))
     else:
-        if is_capturing():
-            memo.distrust([slots])
         slots = slots.masked_fill(slots >= rows, -1)
     if not (rows and len(slots)):
         return
@@ -36,6 +33,7 @@ def write(
         torch.ops.npu.npu_scatter_pa_kv_cache(
             key, value, key_cache, value_cache, slots, cache_mode="Norm"
         )
+        torch.autograd.graph.increment_version((key_cache, value_cache))
     else:
         _write_by_index(key, value, key_cache, value_cache, slots.long())
 
@@ -70,10 +68,14 @@ def _write_by_index(
 def convert(
     key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any, hints: str = ""
 ) -> None:
-    if (obstacle := _obstacle(key_cache.meta, value_cache.meta)) is not None:
+    obstacle = _obstacle(key_cache.meta, value_cache.meta)
+    if key_cache is value_cache or not (is_whole_input(key_cache) and is_whole_input(value_cache)):
+        obstacle = "are one tensor, or views that the graph makes, which torchair would copy"
+    if obstacle is not None:
         raise NotImplementedError(
             f"{NAME}: the caches {obstacle}. Under torchair, give it two separate contiguous "
-            "caches with the same heads, both float16, bfloat16, float32 or int8."
+            "caches with the same heads, both float16, bfloat16, float32 or int8. Slice them "
+            "outside the compiled function."
         )
     places = array_of(slots)
     places = places.masked_fill(places >= int(key_cache.meta.shape[:2].numel()), -1)

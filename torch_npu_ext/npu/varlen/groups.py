@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.npu.targets.interface import Array, Size
 from torch_npu_ext.npu.varlen.job import RaggedJob, smaller
 
@@ -39,6 +40,8 @@ def groups_of(job: RaggedJob) -> list[Group]:
     numbers = job.target.arange(0, job.sizes.sequences)
     tables = Tables(numbers, keys - queries, queries, keys, query_starts, key_starts)
     most_queries = smaller(job.args.longest[0], job.sizes.tokens)
+    if known_true(job.known.longest[0] == 1):  # The routes must see it too, as they differ there.
+        most_queries = 1
     return [Group(job.sizes.sequences, most_queries, job.most_keys, tables, None)]
 
 

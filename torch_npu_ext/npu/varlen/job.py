@@ -28,7 +28,7 @@ from torch_npu_ext.npu import memo
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.host_reads import on_host
 from torch_npu_ext.npu.memo import Memo
-from torch_npu_ext.npu.targets.eager import is_capturing, stream_of
+from torch_npu_ext.npu.targets.eager import stream_of
 from torch_npu_ext.npu.targets.interface import Array, Size, Target
 
 # Up to this many queries in each sequence, as with speculative tokens, a call is a decoding step.
@@ -70,8 +70,6 @@ class RaggedJob:
         self.may_read_host, self.under_ge = may_read_host, under_ge
         self.dtype = compute_dtype(known.query.dtype)
         self.is_remembered = may_read_host and is_on_npu(known.query)
-        if is_on_npu(known.query) and not under_ge and is_capturing():
-            memo.distrust([*known.index_tensors.values(), *known.tensors])
 
     @functools.cached_property
     def memo(self) -> Memo:
