@@ -25,7 +25,7 @@ def _no_npu(monkeypatch):
 
 def test_check_covers_the_cpu_and_says_how_to_check_the_simulator():
     text = invoke("doctor --check", 0)
-    assert "2 ok, 0 failed, 0 not run. No NPU was checked: CANN finds no device" in text
+    assert "4 ok, 0 failed, 0 not run. No NPU was checked: CANN finds no device" in text
     assert "npu-ext sim -m torch_npu_ext doctor --check" in text
 
 
@@ -40,7 +40,7 @@ def test_check_fails_on_a_wrong_gradient_and_leaves_out_cpp_without_a_compiler(m
     text = invoke("doctor --check", 1)
     assert "cpp, eager: causal - not run There is no working C++ compiler" in text
     assert "MISMATCH dq is off by 1.0e+00" in text
-    assert "0 ok, 1 failed, 1 not run" in text
+    assert "1 ok, 1 failed, 2 not run" in text
 
 
 @pytest.mark.parametrize(

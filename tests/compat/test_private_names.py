@@ -56,7 +56,7 @@ def our_attributes():
         and ast.unparse(node.value) == "self"
     }
     functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    return stored | functions | {"_npu_ext_mark"}
+    return stored | functions | {"_npu_ext_mark", "_npu_ext_documents"}
 
 
 def names_in(tree):
@@ -131,6 +131,8 @@ HCCL = owner("torch_npu._C._distributed_c10d.ProcessGroupHCCL")
 # The names whose source does not show what they are looked up on.
 PROBES = {
     "_version": owner("torch.Tensor"),
+    "_base": owner("torch.Tensor"),
+    "_attn_implementation": owner("transformers.PreTrainedConfig"),
     "_swap_data_ptr_": owner("torch.UntypedStorage"),
     "_compute_dq_write_order_from_block_mask": owner("torch.nn.attention.flex_attention"),
     "_schema": lambda name: hasattr(torch.ops.aten.add.Tensor, name),

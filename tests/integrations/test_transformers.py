@@ -334,12 +334,6 @@ def test_asking_for_the_weights_is_refused():
         tiny("llama")(**padded_batch(), output_attentions=True)
 
 
-def test_continuous_batching_is_refused():
-    refusal = r'npu_ext is not supported for continuous batching|"paged\|npu_ext"` is not supported'
-    with pytest.raises(ValueError, match=refusal):
-        tiny("llama").generate_batch([[3, 4]], transformers.GenerationConfig(max_new_tokens=2))
-
-
 def test_without_transformers_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match="hf extra"):

@@ -189,6 +189,7 @@ def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, 
 
 def test_every_assumption_and_every_eager_case_holds_on_the_simulator():
     eager = [check for check in routes.npu_checks() if "eager" in check.name]
+    eager += [check for check in serving.npu_checks() if "eager" in check.name]
     results = filter(None, map(outcome.run, [*assumptions.checks(), *eager]))
     assert [result for result in results if result.status != outcome.OK] == []
 
@@ -205,12 +206,16 @@ def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
 
 @pytest.mark.compiles
 def test_the_whole_check_passes_on_the_simulator():
-    assert " ok, 0 failed, 0 not run" in invoke("doctor", "--check").stdout
+    text = invoke("doctor", "--check").stdout
+    assert " ok, 0 failed, 0 not run" in text
+    assert "fused_paged_mask, aclgraph: a step on a paged cache" in text
 
 
 @pytest.fixture
 def few_checks(monkeypatch):
     monkeypatch.setattr(routes, "cpu_checks", lambda no_compiler: [])
+    monkeypatch.setattr(serving, "cpu_checks", lambda no_compiler: [])
+    monkeypatch.setattr(serving, "npu_checks", list)
     monkeypatch.setattr(routes, "CASES", routes.CASES[:1])
     monkeypatch.setattr(routes, "PITFALLS", routes.PITFALLS[:1])
     monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])

@@ -68,6 +68,11 @@ def test_schemas_are_as_released():
         "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route, "
         'str hints=""'
     )
+    ragged = (
+        "Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor? cu_seq_k, "
+        "Tensor? seqused_k, Tensor? block_table, SymInt[] longest, str mods, Tensor[] tensors, "
+        'SymInt[] ints, float[] floats, float? scale, int num_splits, str route, str hints=""'
+    )
     grouping = "int sync_group_size=1, int execute_mode=0"
     timeout = "float? timeout_s=None"
     assert [str(getattr(ops, name).default._schema) for name in sorted(ops) if name != "name"] == [
@@ -97,6 +102,12 @@ def test_schemas_are_as_released():
         "npu_ext::flex_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "
         f"Tensor row_max, Tensor row_sum, int[] differentiated, {shared}) "
         "-> (Tensor, Tensor, Tensor, Tensor[])",
+        f"npu_ext::varlen_attn({ragged}) -> (Tensor, Tensor, Tensor, Tensor)",
+        "npu_ext::varlen_attn_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "
+        f"Tensor row_max, Tensor row_sum, int[] differentiated, {ragged}) "
+        "-> (Tensor, Tensor, Tensor, Tensor[])",
+        "npu_ext::write_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+        'Tensor(b!) value_cache, Tensor slots, str hints="") -> ()',
     ]
 
 

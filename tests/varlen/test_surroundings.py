@@ -117,19 +117,6 @@ def test_explain_takes_its_arguments():
     assert 0.5 < explained.computed_share < 0.55
 
 
-def test_the_schemas_are_those_that_programs_have_stored():
-    assert str(torch.ops.npu_ext.varlen_attn.default._schema) == (
-        "npu_ext::varlen_attn(Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, "
-        "Tensor? cu_seq_k, Tensor? seqused_k, Tensor? block_table, SymInt[] longest, str mods, "
-        "Tensor[] tensors, SymInt[] ints, float[] floats, float? scale, int num_splits, str route, "
-        'str hints="") -> (Tensor, Tensor, Tensor, Tensor)'
-    )
-    assert str(torch.ops.npu_ext.write_kv_cache.default._schema) == (
-        "npu_ext::write_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
-        'Tensor(b!) value_cache, Tensor slots, str hints="") -> ()'
-    )
-
-
 @pytest.mark.processes
 def test_the_manuals_example_runs():
     code = (ROOT / "docs" / "serving.md").read_text().split("```python\n")[1].split("```")[0]

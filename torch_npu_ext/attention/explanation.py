@@ -1,5 +1,6 @@
 """explain: the route that a call would take, and how much of the score matrix it would compute."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -113,7 +114,7 @@ def _of_flex(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
-    mode: str,
+    mode: str = EAGER,
 ) -> tuple[Choice, int, int]:
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
@@ -130,6 +131,10 @@ def _of_flex(
     _check_mode(mode, query)
     operands = operands.autocast()
     return *_choice_and_pairs(score_mod, mask_mod, operands, mode), math.prod(operands.extents)
+
+
+# Programs that inspect `explain` find the parameters of flex_attention.
+vars(explain)["__signature__"] = inspect.signature(_of_flex).replace(return_annotation=Explanation)
 
 
 def _choice_and_pairs(
