@@ -16,7 +16,7 @@ from torch_npu_ext.attention.explanation import EAGER, MODES
 from torch_npu_ext.bench.attention import demo_npu, npu_cost
 from torch_npu_ext.bench.attention.npu_peers import PEERS
 from torch_npu_ext.bench.attention.variants import VARIANTS
-from torch_npu_ext.check import assumptions, device, outcome, routes
+from torch_npu_ext.check import assumptions, device, outcome, routes, serving
 from torch_npu_ext.cli.main import main
 from torch_npu_ext.ops.attention.routes import ROUTES
 from torch_npu_ext.sim import start

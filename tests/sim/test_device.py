@@ -241,11 +241,12 @@ class TestCounters:
         assert counted.host_reads == reads
 
     def test_peak_bytes_is_the_rise_and_leaves_the_allocators_own_peak(self, npu):
-        megabyte = torch.ones(2**18, device=npu)
+        # From 1 MiB on, the allocator may hand out a larger block that earlier tests left behind.
+        small = torch.ones(2**16, device=npu)
         torch.empty(2**24, device=npu)
         gc.collect()  # garbage that is freed inside the block would lower the peak
         users_peak = torch.npu.max_memory_allocated()
         with sim.counters() as counted:
-            (megabyte + 1).exp().sum()
-        assert 2 * 2**20 <= counted.peak_bytes <= 2 * 2**20 + 4096
+            (small + 1).exp().sum()
+        assert 2 * 2**18 <= counted.peak_bytes <= 2 * 2**18 + 4096
         assert torch.npu.max_memory_allocated() == users_peak

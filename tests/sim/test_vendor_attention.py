@@ -358,7 +358,7 @@ def test_the_backward_checks_what_was_saved(npu, changes, message):
         (fusion, {"actual_seq_qlen": [5, 10]}),
         (fusion, {"padding_mask": half(SQ, SKV)}),
         (fusion, {"pse": half(1, N, 1024, SKV), "query": half(B, N, 1025, D)}),
-        (infer, {"input_layout": "TND"}),
+        (infer, {"input_layout": "NTD"}),
         (infer, {"sparse_mode": 9}),
         (infer, {"key": half(B, 2, SKV, D).to(torch.int8)}),
         (infer, {"block_table": torch.zeros(B, 1, dtype=torch.int32)}),
