@@ -32,7 +32,8 @@ endif
 test: test-cpu test-npu
 test-slow: test-slow-cpu test-slow-npu
 test-cpu test-npu test-stack: TIER := not slow
-test-slow-cpu test-slow-npu test-stack-slow: TIER := slow
+SLOW_TESTS ?= slow
+test-slow-cpu test-slow-npu test-stack-slow: TIER := $(SLOW_TESTS)
 
 test-cpu test-slow-cpu: .venv/dev.stamp
 	$(BIN)/$(PYTEST) -m "$(TIER)"

@@ -106,6 +106,7 @@ def test_the_trainer_gets_sdpas_losses_on_packed_sequences_in_one_launch_each_wa
 @pytest.mark.simulator
 @pytest.mark.processes
 @pytest.mark.parametrize("graph", ["torchair", "aclgraph"])
+@pytest.mark.long_with("aclgraph")
 def test_the_server_gives_the_tokens_of_generate_with_one_graph_for_decoding(graph, tmp_path):
     command = (ROOT / "examples" / "serve.py", "--device", "npu", "--graph", graph)
     printed = run(sys.executable, "-m", "torch_npu_ext", "sim", *command, cwd=tmp_path).stdout

@@ -3,6 +3,8 @@
 Nobody keeps a list: `in_modes` marks the compiled modes, and a test that shows a cause which it is
 not marked with fails. `quick` brings a marked test back into the quick tier, so that each feature,
 guard and mode is tried there at least once.
+
+CI has 50 minutes. It leaves out the slow tests that are marked `long`; `make test-slow` does not.
 """
 
 import sys
@@ -28,6 +30,8 @@ def pytest_configure(config):
         **CAUSES,
         "quick": "stays in the quick tier in spite of its causes",
         "slow": "is set on every other test that has a cause",
+        "long": "is left out of CI if it is slow",
+        "long_with(*words)": "makes those cases `long` whose id has one of the words",
     }
     for name, meaning in marks.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
@@ -38,6 +42,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(map(item.get_closest_marker, CAUSES)) and not item.get_closest_marker("quick"):
             item.add_marker("slow")
+        words = [word for mark in item.iter_markers("long_with") for word in mark.args]
+        if any(word in item.name.partition("[")[2] for word in words):
+            item.add_marker("long")
 
 
 def _frames_compiled():

@@ -44,6 +44,7 @@ MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
         ("auto", "aot_eager", "python", 256),
     ],
 )
+@pytest.mark.long_with("aot_eager-python")
 def test_training_at_ten_times_the_length(route, backend, mod, length):
     code = """
 route, backend, mod, length = sys.argv[1:]

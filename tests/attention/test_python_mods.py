@@ -99,6 +99,7 @@ EAGER = Mode()
 
 @in_modes(EAGER, AOT, AOT_DYNAMIC, NPU)
 @pytest.mark.parametrize("name", MODS)
+@pytest.mark.long_with("dynamic")
 def test_forward_and_backward(mode, name):
     qkv = make_qkv(LENGTH, heads=4, kv_heads=2)
     check(mode.attention(), qkv, *MODS[name], learned=[q_latent, k_latent], enable_gqa=True)

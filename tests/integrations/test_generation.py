@@ -86,6 +86,7 @@ def test_the_layers_of_a_step_share_one_read_of_its_lengths(npu):
 @pytest.mark.simulator
 @in_modes(GE)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long_with("llama", "qwen3", "gpt_oss")
 def test_generate_under_torchair_goes_past_the_windows_end(mode, name):
     import torchair
 

@@ -94,6 +94,7 @@ def test_smollm_generates_the_tokens_of_sdpa(smol):
 
 
 @pytest.mark.compiles
+@pytest.mark.long
 def test_smollm_generates_them_compiled_with_a_static_cache(smol):
     model, batch = smol
     expected = generate(using(model, "sdpa"), batch)

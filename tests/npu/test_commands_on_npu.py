@@ -137,6 +137,7 @@ def test_bench_counts_each_mode_and_gives_no_time():
 
 
 @pytest.mark.compiles
+@pytest.mark.filterwarnings("ignore:.*slower portable route, because score_mod is not the score")
 def test_bench_has_the_vendors_own_call_for_each_variant_but_soft_capping():
     rows = json.loads(invoke(*BENCH, "--batch", 2, "--format", "json").stdout)
     ours, sdpa, direct = (

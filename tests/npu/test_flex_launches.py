@@ -72,6 +72,7 @@ def test_packed_documents_compute_only_their_visible_pairs(npu, given_as):
 
 @pytest.mark.large
 @both_ways_to_give_it
+@pytest.mark.long_with("block_mask")
 def test_causal_alibi_computes_only_its_visible_pairs(npu, given_as):
     counted = second_step(attending(npu, alibi, causal, given_as), qkv_of(npu))
     assert attention_launches(counted) == (1, 1)
@@ -83,6 +84,7 @@ def test_causal_alibi_computes_only_its_visible_pairs(npu, given_as):
 @in_modes(NPU, NPU_INDUCTOR)
 @both_ways_to_give_it
 @pytest.mark.parametrize(("mask_mod", "batch"), [(padded, 4), (neighbourhood, 1)])
+@pytest.mark.long_with("inductor")
 def test_other_masks_take_one_launch_each_way(mode, npu, given_as, mask_mod, batch):
     attend = mode.compile_in_place(attending(npu, None, mask_mod, given_as, batch))
     # The heads only multiply the simulator's work, unless the price of gathering counts them.
@@ -93,6 +95,7 @@ def test_other_masks_take_one_launch_each_way(mode, npu, given_as, mask_mod, bat
 
 @in_modes(GE, GE_DYNAMIC)
 @pytest.mark.parametrize(("mask_mod", "batch"), [(documents, 1), (padded, 4), (neighbourhood, 1)])
+@pytest.mark.long_with("dynamic")
 def test_torchair_takes_one_launch_each_way(mode, npu, mask_mod, batch):
     attend = mode.compile_in_place(attending(npu, None, mask_mod, "block_mask", batch))
     assert attention_launches(second_step(attend, qkv_of(npu, batch, heads=1))) == (1, 1)
@@ -101,6 +104,7 @@ def test_torchair_takes_one_launch_each_way(mode, npu, mask_mod, batch):
 @may_take_portable
 @pytest.mark.large
 @pytest.mark.parametrize("mask_mod", [None, causal])
+@pytest.mark.long_with("None")
 def test_soft_capping_takes_few_strips(npu, mask_mod):
     attend = attending(npu, lambda s, b, h, i, j: 30 * torch.tanh(s / 30), mask_mod, "mask_mod")
     assert second_step(attend, qkv_of(npu)).launches.total() <= 300

@@ -23,6 +23,7 @@ def test_a_plain_import_of_torch_does_fail_here():
         for path in EXAMPLES
     ],
 )
+@pytest.mark.long_with("afd_moe", "serve")
 def test_the_examples_run(example, tmp_path):
     assert run(sys.executable, example, cwd=tmp_path, **AS_IN_A_SHELL).stdout
 

@@ -68,6 +68,7 @@ def test_paged_sequences(mode, options, lengths):
 
 @in_modes(*(mode for mode in MODES if mode not in ROUTES))
 @pytest.mark.parametrize("name", ["window", "mask", "soft_cap"])
+@pytest.mark.long_with("soft_cap")
 def test_a_graph_gives_the_same_and_follows_new_lengths(mode, name):
     attend, dtype = attention(mode), dtype_for(mode)
     for lengths in (MIXED, MIXED[::-1], DECODING):
