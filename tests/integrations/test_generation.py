@@ -1,5 +1,8 @@
 """generate_batch, and generate under torchair, against plain generate with eager attention."""
 
+import logging
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -24,13 +27,15 @@ MODELS = {
 # It gives its window to the mask alone, and not to the attention.
 BATCHED = {**MODELS, "phimoe": {"sliding_window": 8, "num_local_experts": 2}}
 NEW_TOKENS = 10
+# In earlier releases, the cache of generate_batch gives wrong keys once a window is full.
+CAN_SLIDE = hasattr(transformers.ContinuousBatchingManager, "switch_to_cb_friendly_attn")
 
 ext.register_transformers()
 pytestmark = may_take_portable
 
 
-def tiny(name):
-    config = AutoConfig.for_model(name, **TINY, **BATCHED[name])
+def tiny(name, **changes):
+    config = AutoConfig.for_model(name, **TINY, **BATCHED[name] | changes)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -40,8 +45,8 @@ def generated(model, prompt, **options):
     return result[0, len(prompt) :].tolist()
 
 
-def in_batches(model, prompts):
-    results = model.generate_batch(
+def batch_results(model, prompts):
+    return model.generate_batch(
         prompts,
         generation_config=transformers.GenerationConfig(
             max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1, pad_token_id=0
@@ -51,6 +56,10 @@ def in_batches(model, prompts):
         ),
         progress_bar=False,
     )
+
+
+def in_batches(model, prompts):
+    results = batch_results(model, prompts)
     by_prompt = {tuple(each.prompt_ids): each.generated_tokens for each in results.values()}
     return [by_prompt[tuple(prompt)] for prompt in prompts]
 
@@ -58,7 +67,8 @@ def in_batches(model, prompts):
 @in_modes(CPP, NPU)
 @pytest.mark.parametrize("name", BATCHED)
 def test_generate_batch_gives_the_tokens_of_generate(mode, name):
-    model, prompts = tiny(name), [torch.randint(2, 99, (n,)).tolist() for n in (21, 3, 9, 1)]
+    model = tiny(name) if CAN_SLIDE or name == "llama" else tiny(name, sliding_window=64)
+    prompts = [torch.randint(2, 99, (n,)).tolist() for n in (21, 3, 9, 1)]
     expected = [generated(model, prompt) for prompt in prompts]
     model.to(mode.device).set_attn_implementation("npu_ext")
     with routes_taken() as taken:
@@ -67,6 +77,18 @@ def test_generate_batch_gives_the_tokens_of_generate(mode, name):
         assert ("portable" if name == "gemma2" else "fused_documents") in taken.forward
     assert taken.forward
     assert generated(model, prompts[0]) == expected[0]
+
+
+def test_a_full_window_is_refused_where_the_cache_would_get_it_wrong():
+    model, prompt = tiny("mistral"), [5, 6, 7]
+    expected = generated(model, prompt)
+    model.set_attn_implementation("npu_ext")
+    # generate_batch works on a thread of its own, and only logs what that raises.
+    with mock.patch.object(logging.Logger, "error") as log:
+        results = batch_results(model, [prompt]).values()
+    tokens = [each.generated_tokens for each in results if each.error is None]
+    assert tokens == [expected] * CAN_SLIDE
+    assert ("filled its sliding window" in str(log.call_args_list)) != CAN_SLIDE
 
 
 @pytest.mark.npu

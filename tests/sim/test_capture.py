@@ -13,7 +13,7 @@ pytestmark = pytest.mark.simulator
 
 def test_captured_work_runs_only_when_it_is_replayed(npu):
     x, graph, factor = torch.ones(3, device=npu), torch.npu.NPUGraph(), torch.tensor(2.0)
-    with sim.counters() as counted, torch.npu.graph(graph):
+    with torch.npu.graph(graph), sim.counters() as counted:
         x += 1
         y = torch.add(x * factor, x[:1].clone(), out=torch.empty_like(x))
     assert not counted.launches

@@ -48,6 +48,13 @@ def allow_continuous_batching(name: str, attention: Callable[..., Any]) -> None:
         masks.register(f"paged|{name}", masks()[name])
 
 
+def gathered_keys(module: Any, key: Any, value: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """In `generate_batch`, some releases leave it to the attention to update the cache."""
+    if isinstance(kwargs["cu_seq_lens_k"], dict) and (cache := kwargs.get("cache")) is not None:
+        key, value = cache.update(key, value, module.layer_idx, kwargs)  # It edits `kwargs` too.
+    return key, value
+
+
 def _updating_cache(attention: Callable[..., Any]) -> Callable[..., Any]:
     """Does what the cache and the model do in later releases."""
 
@@ -62,6 +69,12 @@ def _updating_cache(attention: Callable[..., Any]) -> Callable[..., Any]:
             for name in ("cu_seq_lens_k", "max_length_k"):
                 if isinstance(by_kind := kwargs[name], dict):
                     kwargs[name] = by_kind["full_attention" if is_full else "sliding_attention"]
+            if not is_full and kwargs["max_length_k"] >= cache.sliding_windows[module.layer_idx]:
+                raise ValueError(
+                    "generate_batch: a request has filled its sliding window, after which the "
+                    "cache of this release of transformers gives the wrong keys to any attention. "
+                    "Upgrade to transformers 5.20 or later, or use generate."
+                )
         return attention(module, query, key, value, *args, **kwargs)
 
     return attend

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_npu_ext.attention.varlen import varlen_attn
+from torch_npu_ext.compat.transformers import gathered_keys
 from torch_npu_ext.meta.attention.arguments import is_on_npu
 from torch_npu_ext.npu.memo import with_version
 
@@ -55,6 +56,7 @@ def attend(
     kwargs: dict[str, Any],
 ) -> Tensor:
     """Takes `[1, H, T, D]` and returns `[1, T, H, D]`. `sinks` broadcasts to `[1, H, T, 1]`."""
+    key, value = gathered_keys(module, key, value, kwargs)
     if not isinstance(kwargs["cu_seq_lens_k"], Tensor) or kwargs.get("block_table") is not None:
         raise ValueError(
             'attn_implementation="npu_ext": in generate_batch, this model\'s cache did not gather '
