@@ -82,6 +82,7 @@ INDUCTOR, INDUCTOR_DYNAMIC = Mode(backend="inductor"), Mode(backend="inductor", 
 NPU, NPU_PORTABLE = Mode(device="npu"), Mode("portable", device="npu")
 GE, NPU_INDUCTOR = (Mode(backend=name, device="npu") for name in ("torchair", "inductor"))
 GE_DYNAMIC = GE._replace(dynamic=True)
+TRITON = Mode("triton", device="npu")
 
 
 def in_modes(*modes):

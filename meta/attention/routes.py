@@ -15,7 +15,7 @@ from torch_npu_ext.meta.attention.flex_attention import (
     empty_results,
 )
 
-PORTABLE, FUSED = "portable", "fused"
+PORTABLE, FUSED, TRITON = "portable", "fused", "triton"
 
 
 class Obstacle(NamedTuple):
@@ -39,7 +39,7 @@ ROW_MAX = Obstacle(
 )
 LEARNED = Obstacle(
     cause="learned",
-    reason="a captured tensor needs a gradient, and the vendor's op gives none for a bias",
+    reason="a captured tensor needs a gradient, which no fused kernel for the NPU gives",
     way_out="Detach the tensor if it is not being trained.",
 )
 PYTHON_MOD = "python_mod"
@@ -88,7 +88,8 @@ class Route(NamedTuple):
 
     `plan` returns a plan or an Obstacle. It must not depend on anything that only backward knows,
     so that both directions of a call take the same route. `backward` may be None if the route does
-    not accept ROW_MAX. `count_pairs` gives the scores that forward would compute.
+    not accept ROW_MAX. `count_pairs` gives the scores that forward would compute. A route with a
+    `switch` is only tried if it is forced, or if that environment variable is 1.
     """
 
     name: str
@@ -98,3 +99,4 @@ class Route(NamedTuple):
     forward: Callable[[Any, Any], Results]
     backward: Callable[[Any, Any, Upstream, Wanted], Gradients] | None
     count_pairs: Callable[[Any, Any], int]
+    switch: str | None = None

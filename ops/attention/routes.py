@@ -1,5 +1,6 @@
 """The table of routes, and the one function that chooses among them."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +9,10 @@ from torch_npu_ext.cpu import route as cpp
 from torch_npu_ext.cpu import varlen as cpp_varlen
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import PORTABLE, Obstacle, Plan, Route
-from torch_npu_ext.npu.routes import alibi, band, decode, documents, gathered, strips
+from torch_npu_ext.npu.routes import alibi, band, decode, documents, gathered, strips, triton
 from torch_npu_ext.npu.routes import portable as portable_on_npu
 from torch_npu_ext.npu.varlen import packed, padded, paged, paged_mask
+from torch_npu_ext.npu.varlen import triton as triton_varlen
 from torch_npu_ext.portable import route as portable
 
 AUTO = "auto"
@@ -28,6 +30,7 @@ ROUTES: dict[str, tuple[Route, ...]] = {
         alibi.ROUTE,
         gathered.ROUTE,
         strips.ROUTE,
+        triton.ROUTE,
         portable_on_npu.ROUTE,
     ),
 }
@@ -41,6 +44,7 @@ VARLEN_ROUTES: dict[str, tuple[Route, ...]] = {
         paged_mask.ROUTE,
         packed.ROUTE,
         padded.FUSED_ROUTE,
+        triton_varlen.ROUTE,
         padded.PORTABLE_ROUTE,
     ),
 }
@@ -65,6 +69,7 @@ class Choice(NamedTuple):
     route: Route
     plan: Any
     declined: tuple[Declined, ...] = ()
+    switched_off: tuple[Route, ...] = ()
 
     @property
     def is_fallback(self) -> bool:
@@ -77,7 +82,7 @@ class Choice(NamedTuple):
 
     def warn_if_fallback(self) -> None:
         if self.is_fallback:
-            warn_of_portable(self.declined[-1], self.op)
+            warn_of_portable(self.declined[-1], self.op, self.switched_off)
 
     def forward(self, job: Any) -> Results:
         return job.results_of_nothing() if job.is_empty else self.route.forward(job, self.plan)
@@ -118,20 +123,30 @@ def choose(
         # No kernel runs, so nothing can be an obstacle.
         return Choice(op, route=routes[-1], plan=Plan("there are no scores to compute"))
     declined: list[Declined] = []
+    switched_off: list[Route] = []
     for route in routes:
         lacking = [feature for feature in features if feature.cause not in route.accepts]
+        if requested == AUTO and route.switch and os.environ.get(route.switch) != "1":
+            switched_off += [] if lacking else [route]
+            continue
         outcome = lacking[0] if lacking else plan(route)
         if not isinstance(outcome, Obstacle):
-            return Choice(op, route=route, plan=outcome, declined=tuple(declined))
+            return Choice(op, route, outcome, tuple(declined), tuple(switched_off))
         declined.append(Declined(route=route.name, **outcome._asdict()))
     raise _refusal(op, requested, declined[-1].reason)
 
 
-def warn_of_portable(obstacle: Obstacle | Declined, op: str = FLEX) -> None:
+def warn_of_portable(
+    obstacle: Obstacle | Declined, op: str = FLEX, switched_off: Sequence[Route] = ()
+) -> None:
+    offers = "".join(
+        f" Outside torchair, {route.switch}=1 tries the {route.name} route first."
+        for route in switched_off
+    )
     warn_once(
         f"{op}: taking the slower portable route, because {obstacle.reason}. "
         f"{obstacle.way_out} To take it without this warning, pass "
-        "kernel_options={'route': 'portable'}."
+        f"kernel_options={{'route': 'portable'}}.{offers}"
     )
 
 

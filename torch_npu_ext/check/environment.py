@@ -68,7 +68,7 @@ def _routes(can_build: bool, has_npu: bool) -> str:
 
 def cache_contents(folder: Path) -> str:
     files = entry_files(folder)
-    kernels = sum(file.suffix == ".so" for file in files)
+    kernels = sum(file.suffix in (".so", ".py") for file in files)
     mebibytes = sum(file.lstat().st_size for file in files) / 2**20
     return f"{kernels} kernel{'' if kernels == 1 else 's'} in {mebibytes:.1f} MiB"
 

@@ -4,10 +4,12 @@ An entry is `<key>.cpp`, `<key>.so` and `<key>.sha256`. The digest is written la
 that does not match it is built again: loading a truncated one would crash the process.
 
 A key is `<what was built>-<the compiler>`, so a server with no compiler can find an entry by the
-first half.
+first half. The source of Triton kernels is one file, `<hash of its text>.py`.
 """
 
+import atexit
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -23,7 +25,7 @@ from torch_npu_ext.jit.toolchain import NO_BUILD_VARIABLE, Toolchain, building_i
 
 FOLDER_VARIABLE = "TORCH_NPU_EXT_CACHE_DIR"
 # Earlier releases wrote keys of one part.
-_ENTRY_FILE = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(cpp|so|sha256|part|lock)")
+_ENTRY_FILE = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{16})?\.(cpp|py|so|sha256|part|lock)")
 _ROOT_USER = 0
 
 
@@ -61,17 +63,48 @@ def load_library(source: str, toolchain: Toolchain) -> ctypes.CDLL:
             return _load_from(folder, source, toolchain)
         except OSError as error:  # read-only, full, or mounted noexec
             problem = error.strerror or str(error)
-    warn_once(
-        f"torch_npu_ext: cannot keep kernels in {folder} ({problem}), so each process builds "
-        f"its own. Set {FOLDER_VARIABLE} to a folder that only you can write to."
-    )
     # A loaded library outlives its file. After a failed build the source stays, to be read.
-    temporary = Path(tempfile.mkdtemp(prefix="torch_npu_ext-"))
+    temporary = _temporary_folder(folder, problem)
     library = _load_from(temporary, source, toolchain)
     for file in temporary.iterdir():
         file.unlink()
     temporary.rmdir()
     return library
+
+
+def stored_python(source: str) -> Path:
+    """A file with this text. Triton keeps what it builds from it in a cache of its own."""
+    folder, name = cache_folder(), f"{_hashed(source)[:32]}.py"
+    problem = folder_problem(folder)
+    if problem is None:
+        try:
+            return _stored(folder / name, source.encode())
+        except OSError as error:
+            problem = error.strerror or str(error)
+    return _stored(_folder_of_process(folder, problem) / name, source.encode())
+
+
+def _stored(file: Path, text: bytes) -> Path:
+    if not (file.exists() and file.read_bytes() == text):
+        with _lock_of(file):
+            file.with_suffix(".part").write_bytes(text)
+            file.with_suffix(".part").replace(file)
+    return file
+
+
+def _temporary_folder(unfit: Path, problem: str) -> Path:
+    warn_once(
+        f"torch_npu_ext: cannot keep kernels in {unfit} ({problem}), so each process builds "
+        f"its own. Set {FOLDER_VARIABLE} to a folder that only you can write to."
+    )
+    return Path(tempfile.mkdtemp(prefix="torch_npu_ext-"))
+
+
+@functools.cache
+def _folder_of_process(unfit: Path, problem: str) -> Path:
+    folder = _temporary_folder(unfit, problem)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def folder_problem(folder: Path) -> str | None:
@@ -106,7 +139,7 @@ def clear(folder: Path) -> None:
     for key in {file.stem for file in entry_files(folder)}:
         entry = folder / key
         with _lock_of(entry):
-            for suffix in (".sha256", ".so", ".cpp", ".part", ".lock"):
+            for suffix in (".sha256", ".so", ".cpp", ".py", ".part", ".lock"):
                 entry.with_suffix(suffix).unlink(missing_ok=True)
 
 

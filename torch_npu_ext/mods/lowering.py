@@ -52,11 +52,13 @@ class Safe(NamedTuple):
     """The lookups and divisions that cannot fail in a call, and so need no check.
 
     An entry of `lookups` names an index, and a tensor and a dimension long enough for all its
-    values. `divisors` has the positions of the captured ints that are not 0.
+    values. `divisors` has the positions of the captured ints that are not 0. An entry of
+    `operands` names a mod, a node of its graph, and an operand that is in range or is not 0.
     """
 
     lookups: frozenset[tuple[str, int, int]] = frozenset()
     divisors: frozenset[int] = frozenset()
+    operands: frozenset[tuple[str, int, int]] = frozenset()
 
     @classmethod
     def of(cls, captures: Captures, extents: Sequence[Any]) -> "Safe":
@@ -92,7 +94,7 @@ def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
     checks: list[Check] = []
     values: list[Term] = []
     unknown: list[Term | None] = []  # where each value depends on a failed check
-    for node in graph:
+    for place, node in enumerate(graph):
         args = [values[arg] for arg in node.args]
         first_check = len(checks)
         op = node.op
@@ -101,10 +103,16 @@ def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
             args = [
                 at
                 if (builder.nodes[at.position].op, node.attr, dim) in safe.lookups
+                or (role, place, dim) in safe.operands
                 else _safe_index(at, node.attr, dim, checks, clamps)
                 for dim, at in enumerate(args)
             ]
-        elif op in DIVISIONS and node.dtype in INTEGERS and not _is_nonzero(args[1], safe):
+        elif (
+            op in DIVISIONS
+            and node.dtype in INTEGERS
+            and not _is_nonzero(args[1], safe)
+            and (role, place, 1) not in safe.operands
+        ):
             is_zero = args[1].apply("eq", 0)
             checks.append(Check(is_zero.position, args[1].position))
             args[1] = args[1].like(1).where(is_zero, args[1])

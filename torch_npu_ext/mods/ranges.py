@@ -59,7 +59,7 @@ _RULES: dict[str, Callable[..., Range]] = {
     "maximum": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
     "floor_div": _quotient,
     "trunc_div": _quotient,
-    "remainder": lambda a, b: (min(b[0], 0), max(b[1], 0)),
+    "remainder": lambda a, b: (min(b[0] + 1, 0), max(b[1] - 1, 0)),
     "fmod": lambda a, b: (min(a[0], 0), max(a[1], 0)),
     "and": _and,
     "or": _bitwise,
@@ -69,6 +69,10 @@ _RULES: dict[str, Callable[..., Range]] = {
     "where": lambda c, a, b: (min(a[0], b[0]), max(a[1], b[1])),
     "cast": lambda a: a,
 }
+
+
+def range_of(op: str, operands: Sequence[Range]) -> Range:
+    return _RULES[op](*operands)
 
 
 def _is_small(bounds: Range) -> bool:
@@ -83,7 +87,7 @@ def ranges_of(nodes: Sequence[Node], leaf_range: Callable[[Node], Range]) -> lis
             ranges.append((0, 1) if node.dtype == "bool" else ANY)
             continue
         if node.op in _RULES:
-            bounds = _RULES[node.op](*(ranges[arg] for arg in node.args))
+            bounds = range_of(node.op, [ranges[arg] for arg in node.args])
         else:
             bounds = (node.attr, node.attr) if node.op == "constant" else leaf_range(node)
         ranges.append(bounds if _is_small(bounds) else ANY)

@@ -6,13 +6,7 @@ from torch import Tensor
 from torch_npu_ext.meta.attention.block_lists import FULL, HIDDEN, MAX_LENGTH, BlockGrid
 from torch_npu_ext.mods.bands import Band
 from torch_npu_ext.mods.runs import Intervals
-from torch_npu_ext.portable.tiles import BlockMap
-
-
-def _edges(length: int, block: int) -> tuple[Tensor, Tensor]:
-    """The first and the last position of each block."""
-    first = torch.arange(0, length, block, device="cpu")
-    return first, (first + block).clamp(max=length) - 1
+from torch_npu_ext.portable.tiles import BlockMap, block_edges, regridded
 
 
 def _agrees(blocks: BlockMap, shows_some: Tensor, shows_all: Tensor) -> bool:
@@ -26,8 +20,8 @@ def lists_follow(blocks: BlockMap, bands: list[Band]) -> bool:
     `bands` has one for all batch entries, or one for each.
     """
     queries, keys, q_block, kv_block = blocks.grid
-    first_query, last_query = (edge[:, None] for edge in _edges(queries, q_block))
-    first_key, last_key = _edges(keys, kv_block)
+    first_query, last_query = (edge[:, None] for edge in block_edges(queries, q_block))
+    first_key, last_key = block_edges(keys, kv_block)
     low, high, prefix = (
         torch.tensor([default if bound is None else bound for bound in bounds], device="cpu").view(
             -1, 1, 1, 1
@@ -44,7 +38,7 @@ def lists_follow(blocks: BlockMap, bands: list[Band]) -> bool:
 
 def lists_follow_intervals(blocks: BlockMap, intervals: Intervals) -> bool:
     grid = blocks.grid
-    first_key, last_key = _edges(grid.keys, grid.kv_block)
+    first_key, last_key = block_edges(grid.keys, grid.kv_block)
     rows = (torch.arange(grid.queries, device="cpu") // grid.q_block).expand_as(intervals.first)
     latest_first, earliest_stop = (
         ends.new_zeros(len(ends), grid.rows).scatter_reduce(1, rows, ends, how, include_self=False)
@@ -68,21 +62,11 @@ def blocks_touched(intervals: Intervals, grid: BlockGrid) -> Tensor:
 
 def blocks_listed(blocks: BlockMap, grid: BlockGrid) -> Tensor:
     """`[B or 1, rows, columns]` of another grid: whether any head lists a part of a block."""
-    listed = (blocks.states != HIDDEN).any(1)
-    for dim, length, own, wanted in (
-        (1, grid.queries, blocks.grid.q_block, grid.q_block),
-        (2, grid.keys, blocks.grid.kv_block, grid.kv_block),
-    ):
-        if own != wanted:
-            first, last = (edge // own for edge in _edges(length, wanted))
-            so_far = listed.cumsum(dim, dtype=torch.int32)
-            later = so_far.index_select(dim, last) > so_far.index_select(dim, first)
-            listed = listed.index_select(dim, first) | later
-    return listed
+    return regridded((blocks.states != HIDDEN).any(1), blocks.grid, grid)
 
 
 def fills_later_keys(blocks: BlockMap) -> bool:
     """Whether a full block, which skips the mask mod, shows a query a key after its own."""
     queries, keys, q_block, kv_block = blocks.grid
-    crosses = _edges(keys, kv_block)[1] > _edges(queries, q_block)[0][:, None]
+    crosses = block_edges(keys, kv_block)[1] > block_edges(queries, q_block)[0][:, None]
     return bool(((blocks.states == FULL) & crosses).any())

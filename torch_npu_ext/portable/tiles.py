@@ -81,6 +81,28 @@ class BlockMap(NamedTuple):
         return runs
 
 
+def block_edges(
+    length: int, block: int, device: torch.device | str = "cpu"
+) -> tuple[Tensor, Tensor]:
+    """The first and the last position of each block."""
+    first = torch.arange(0, length, block, device=device)
+    return first, (first + block).clamp(max=length) - 1
+
+
+def regridded(listed: Tensor, own: BlockGrid, wanted: BlockGrid) -> Tensor:
+    """For each block of another grid, whether a part of it is listed. `listed` ends in its grid."""
+    for dim, length, old, new in (
+        (-2, own.queries, own.q_block, wanted.q_block),
+        (-1, own.keys, own.kv_block, wanted.kv_block),
+    ):
+        if old != new:
+            first, last = (edge // old for edge in block_edges(length, new, listed.device))
+            so_far = listed.cumsum(dim, dtype=torch.int32)
+            later = so_far.index_select(dim, last) > so_far.index_select(dim, first)
+            listed = listed.index_select(dim, first) | later
+    return listed
+
+
 def _blocks(positions: slice, size: int) -> slice:
     return slice(positions.start // size, (positions.stop - 1) // size + 1)
 

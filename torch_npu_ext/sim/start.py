@@ -83,7 +83,7 @@ def enable() -> None:
                 "Use `npu-ext sim`, call sim.enable() before anything asks for a GPU, or install "
                 "torch's CPU build."
             )
-        from torch_npu_ext.sim import aclgraph, cann, counting, dispatch, inductor
+        from torch_npu_ext.sim import aclgraph, cann, counting, dispatch, inductor, interpreter
         from torch_npu_ext.sim.ge import engine
 
         state.chip = chips.CHIPS[chips.requested_name()]
@@ -103,6 +103,7 @@ def enable() -> None:
         counting.watch_stream_handles()
         engine.install()
         inductor.install()
+        interpreter.install()
         state.is_enabled = True
         if _UNDER_COMMAND not in os.environ:
             print(NOTICE, file=sys.stderr)

@@ -3,6 +3,7 @@
 It differs from the tiles of `portable/` in needing no host read, so a graph can hold it.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -49,52 +50,58 @@ def _modified(job: NpuJob, strip: Strip, scores: Array, indices: Mapping[str, Ar
     return scores if visible is None else scores.where(visible, -torch.inf)
 
 
-def forward(job: NpuJob, plan: Plan) -> Results:
-    def attend(strip: Strip) -> RowResults:
-        queries, keys, values = _operands(job, strip)
-        scores = _modified(job, strip, per_head_product(queries, keys.mT), job.pairs.indices(strip))
-        row_max = scores.amax(3, keepdim=True)
-        weights = (scores - shift_for(row_max)).exp()
-        row_sum = weights.sum(3, keepdim=True)
-        out = (per_head_product(weights, values) / row_sum).masked_fill(row_sum == 0, 0)
-        return RowResults(out=out.to(job.call.query.dtype), row_max=row_max, row_sum=row_sum)
-
-    return job.forward(_strips(job), attend)
+def attend(job: NpuJob, strip: Strip) -> RowResults:
+    queries, keys, values = _operands(job, strip)
+    scores = _modified(job, strip, per_head_product(queries, keys.mT), job.pairs.indices(strip))
+    row_max = scores.amax(3, keepdim=True)
+    weights = (scores - shift_for(row_max)).exp()
+    row_sum = weights.sum(3, keepdim=True)
+    out = (per_head_product(weights, values) / row_sum).masked_fill(row_sum == 0, 0)
+    return RowResults(out=out.to(job.call.query.dtype), row_max=row_max, row_sum=row_sum)
 
 
-def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gradients:
-    pairs, differentiated = job.pairs, wanted.tensors
-    gradient = differentiate(pairs.score_mod, differentiated) if pairs.score_mod else None
-    tensors = {slot: job.call.captures.tensors[slot] for slot in differentiated}
-    sizes = {slot: math.prod(tensor.shape) for slot, tensor in tensors.items()}
-    totals = {slot: job.target.full((size,), 0, job.dtype) for slot, size in sizes.items()}
+def forward(job: NpuJob, plan: object) -> Results:
+    return job.forward(_strips(job), functools.partial(attend, job))
 
-    def pull_back(strip: Strip) -> StripGradients:
-        (queries, keys, values), indices = _operands(job, strip), pairs.indices(strip)
-        rows = job.rows_of(upstream, strip)
-        shift, inverse_sum, delta = (term.reshape(*term.shape, 1) for term in row_terms(rows))
-        grad_rows = rows.grad_out.to(job.dtype)
-        scores = per_head_product(queries, keys.mT)
-        weights = (_modified(job, strip, scores, indices) - shift).exp() * inverse_sum
-        grad = (per_head_product(grad_rows, values.mT) - delta) * weights
-        if gradient:
-            inputs = {**indices, "score": scores, "grad": grad}
-            origin = job.target.full((1, 1, 1, 1), 0, torch.int64)
-            grad, shares = through_score_mod(
-                pairs.renderer, gradient, inputs, weights != 0, origin, job.dtype
-            )
-            for slot, offsets, share in shares:
-                if not (is_static(sizes[slot]) and sizes[slot] == 0):
-                    totals[slot] = totals[slot] + job.target.segment_sum(
-                        share, offsets, sizes[slot]
-                    )
-        return StripGradients(
-            query=per_head_product(grad, keys) * job.call.scale if wanted.query else None,
-            key=per_key_product(grad, queries, keys) if wanted.key else None,
-            value=per_key_product(weights, grad_rows, keys) if wanted.value else None,
+
+def pull_back(
+    job: NpuJob, upstream: Upstream, wanted: Wanted, totals: dict[int, Array], strip: Strip
+) -> StripGradients:
+    """Adds the strip's share to `totals`, the flat gradients of the captured tensors."""
+    pairs = job.pairs
+    (queries, keys, values), indices = _operands(job, strip), pairs.indices(strip)
+    rows = job.rows_of(upstream, strip)
+    shift, inverse_sum, delta = (term.reshape(*term.shape, 1) for term in row_terms(rows))
+    grad_rows = rows.grad_out.to(job.dtype)
+    scores = per_head_product(queries, keys.mT)
+    weights = (_modified(job, strip, scores, indices) - shift).exp() * inverse_sum
+    grad = (per_head_product(grad_rows, values.mT) - delta) * weights
+    if pairs.score_mod:
+        gradient = differentiate(pairs.score_mod, wanted.tensors)
+        inputs = {**indices, "score": scores, "grad": grad}
+        origin = job.target.full((1, 1, 1, 1), 0, torch.int64)
+        grad, shares = through_score_mod(
+            pairs.renderer, gradient, inputs, weights != 0, origin, job.dtype
         )
+        for slot, offsets, share in shares:
+            size = math.prod(job.call.captures.tensors[slot].shape)
+            if not (is_static(size) and size == 0):
+                totals[slot] = totals[slot] + job.target.segment_sum(share, offsets, size)
+    return StripGradients(
+        query=per_head_product(grad, keys) * job.call.scale if wanted.query else None,
+        key=per_key_product(grad, queries, keys) if wanted.key else None,
+        value=per_key_product(weights, grad_rows, keys) if wanted.value else None,
+    )
 
-    gradients = job.backward(_strips(job), pull_back, wanted)
+
+def backward(job: NpuJob, plan: object, upstream: Upstream, wanted: Wanted) -> Gradients:
+    tensors = {slot: job.call.captures.tensors[slot] for slot in wanted.tensors}
+    totals = {
+        slot: job.target.full((math.prod(tensor.shape),), 0, job.dtype)
+        for slot, tensor in tensors.items()
+    }
+    of_strip = functools.partial(pull_back, job, upstream, wanted, totals)
+    gradients = job.backward(_strips(job), of_strip, wanted)
     of_captures = [
         job.target.cast(totals[slot], tensor.dtype).reshape(tuple(tensor.shape))
         for slot, tensor in tensors.items()

@@ -1,0 +1,1 @@
+"""What the `triton` routes of flex_attention and varlen_attn share."""

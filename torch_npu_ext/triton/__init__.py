@@ -1,0 +1,1 @@
+"""The generated Triton kernels. Triton itself is imported only when one of them is launched."""
