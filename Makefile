@@ -41,7 +41,7 @@ test-cpu test-slow-cpu: .venv/dev.stamp
 OFF_LINUX := Leaving out the simulated Ascend: torch_npu is only published for Linux.
 
 ifeq ($(SYSTEM),Linux)
-test-slow-npu: .venv-ascend/tools.stamp
+test-slow-npu test-stack-slow: .venv-ascend/tools.stamp
 test-npu test-slow-npu: .venv-npu/triton.stamp
 	$(NPU_BIN)/$(PYTEST) -m "npu and $(TIER)"
 else
@@ -88,14 +88,15 @@ comma := ,
 	$(@D)/bin/pip install $(PIP_OPTIONS) --no-deps torch_npu==$(word 1,$(STACK_$(USUAL_TORCH)))
 	touch $@
 
-# A CUDA build of torch has brought its own Triton.
+# The tests of the triton route need it. A CUDA build of torch has brought its own.
 .venv-npu/triton.stamp: .venv-npu/test.stamp
 	$(NPU_BIN)/pip show --quiet triton 2>/dev/null || $(NPU_BIN)/pip install $(PIP_OPTIONS) triton==3.7.1
 	touch $@
 
 # Huawei's Triton installs under the name of the other, and so do its two compilers.
-TOOL = $(NPU_BIN)/pip install $(PIP_OPTIONS) --no-deps --upgrade --target $(@D)/$(1)
-.venv-ascend/tools.stamp: | .venv-npu/test.stamp
+TOOL = $(@D)/bin/pip install $(PIP_OPTIONS) --no-deps --upgrade --target $(@D)/$(1)
+.venv-ascend/tools.stamp:
+	$(PYTHON) -m venv $(@D)
 	$(call TOOL,front) triton-ascend==3.2.0 pybind11
 	$(call TOOL,1.0.0) ascendnpu-ir==1.0.0
 	$(call TOOL,1.1.0) ascendnpu-ir==1.1.0

@@ -32,6 +32,8 @@ fi
 install cpu "transformers==$transformers"
 # Some of these wheels ask for a `+cpu` build of torch, which PyPI does not have.
 install npu --no-deps "torch_npu==$torch_npu"
+# A CUDA build of torch has brought its own.
+"$stack/npu/bin/pip" show --quiet triton 2>/dev/null || install npu triton==3.7.1
 
 before=$(releases)
 install cpu --editable '.[dev]'

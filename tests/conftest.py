@@ -26,7 +26,7 @@ pytest_plugins = ["tiers"]
 
 HAS_TORCH_NPU = find_spec("torch_npu") is not None
 SIMULATED = sim.is_enabled() or torch_npu_lacks_cann()
-NPU_FOLDERS = ["npu", "sim"]
+NPU_FOLDERS = ["generated", "npu", "sim"]
 collect_ignore = [] if HAS_TORCH_NPU else NPU_FOLDERS
 
 

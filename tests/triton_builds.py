@@ -4,6 +4,8 @@ import json
 import math
 import re
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -47,12 +49,13 @@ def described(each, tile=None):
 
 
 class Build(NamedTuple):
-    """`hivm` is None if the compiler gave up."""
+    """`logs` has one for each tile that was tried. `hivm` is None if none of them built."""
 
     kernel: str
     compiler: str
+    tile: tuple[int, int]
     hivm: str | None
-    log: str
+    logs: list[str]
 
     def longest_scalar_loop(self):
         """The most trips of a nest of loops with constant bounds. Ours have run-time bounds."""
@@ -67,7 +70,9 @@ class Build(NamedTuple):
         return longest
 
 
-def for_ascend(kernels, folder):
+def for_ascend(kernels, parent):
+    """Each kernel is a list of its descriptions with ever smaller tiles."""
+    folder = Path(tempfile.mkdtemp(dir=parent))
     if not (TOOLS / "tools.stamp").exists():
         skip_outside_ci("needs Huawei's compilers: make .venv-ascend/tools.stamp")
     (listed := folder / "kernels.json").write_text(json.dumps(kernels))
@@ -80,9 +85,11 @@ def for_ascend(kernels, folder):
         TRITON_CACHE_DIR=str(folder),
     )
     builds = []
-    for number, kernel in enumerate(kernels):
+    for number, attempts in enumerate(kernels):
         for place, compiler in enumerate(COMPILERS):
-            hivm, log = (folder / f"{number}-{place}.{suffix}" for suffix in ("hivm", "log"))
+            logs = [log.read_text() for log in sorted(folder.glob(f"{number}-{place}-*.log"))]
+            last, hivm = attempts[len(logs) - 1], folder / f"{number}-{place}.hivm"
             text = hivm.read_text() if hivm.exists() else None
-            builds.append(Build(kernel["name"], compiler, text, log.read_text()))
+            tile = tuple(last["constants"].values())
+            builds.append(Build(last["name"], compiler, tile, text, logs))
     return builds

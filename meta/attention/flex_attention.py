@@ -106,6 +106,10 @@ class Gradients(NamedTuple):
     value: Tensor
     tensors: list[Any]
 
+    @property
+    def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
 
 class AttentionCall(NamedTuple):
     """Checked arguments, as real kernels take them."""

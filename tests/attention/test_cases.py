@@ -16,6 +16,7 @@ from harness import (
     NPU_INDUCTOR,
     NPU_PORTABLE,
     PORTABLE,
+    TRITON,
     assert_close,
     assert_same_gradients,
     causal,
@@ -35,8 +36,11 @@ import torch_npu_ext as ext
 pytestmark = may_take_portable
 # GE's attention op has no float32, so only 16 bits reach the fused routes in every mode.
 IN_HALF = [mode._replace(dtype=torch.float16) for mode in (NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)]
-every_mode_and_dtype = in_modes(*MODES, *IN_HALF)
-every_mode = in_modes(*MODES)
+every_mode_and_dtype = in_modes(*MODES, *IN_HALF, TRITON)
+every_mode = in_modes(*MODES, TRITON)
+# It refuses float64, and gradients of captured tensors.
+every_mode_but_triton = in_modes(*MODES)
+every_mode_and_dtype_but_triton = in_modes(*MODES, *IN_HALF)
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def test_causal_training_with_a_block_mask_from_torch(mode, took):
     took("fused_strips" if mode.backend else "fused_band")  # A graph cannot read the lists.
 
 
-@every_mode
+@every_mode_but_triton
 @pytest.mark.parametrize(
     ("dtype", "statistics"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)]
 )
@@ -179,7 +183,7 @@ def test_grouped_query_decoding_with_a_mask_for_each_head(mode, took):
 
 
 @pytest.mark.quick
-@every_mode_and_dtype
+@every_mode_and_dtype_but_triton
 def test_a_learned_table_gets_its_gradient_summed_over_every_use(mode, took):
     table = torch.randn(2, 15, requires_grad=True)
 
@@ -190,7 +194,7 @@ def test_a_learned_table_gets_its_gradient_summed_over_every_use(mode, took):
     took("portable")
 
 
-@every_mode_and_dtype
+@every_mode_and_dtype_but_triton
 def test_a_scalar_parameter_gets_its_gradient(mode, took):
     temperature = torch.nn.Parameter(torch.tensor(0.7))
     check(
@@ -330,7 +334,7 @@ def test_short_calls_share_one_kernel(mode, took):
     took("fused_band" if mode.dtype is torch.float32 else "fused_band fused_decode")
 
 
-@in_modes(CPP, PORTABLE, NPU, NPU_PORTABLE, GE)
+@in_modes(CPP, PORTABLE, NPU, NPU_PORTABLE, GE, TRITON)
 def test_rows_hidden_by_an_additive_mask_keep_the_right_gradient(mode, took):
     # In float32 such a row's scores are all equal, and its lse has lost the log of their count.
     qkv = make_qkv(dtype=mode.dtype)

@@ -119,7 +119,8 @@ def test_a_forced_route_either_refuses_forward_or_serves_both_directions(mode):
     served = 0
     for sizes, mods in (*VARIANTS.values(), DEEPEST):
         torch.compiler.reset()
-        qkv = inputs(sizes)
+        # Triton's interpreter takes seconds at the usual length.
+        qkv = inputs({"length": 70, "kv_length": 70} | sizes if mode.route == "triton" else sizes)
         try:
             mode.explain(*qkv, **mods)
         except routes.RouteRefused:
@@ -131,10 +132,9 @@ def test_a_forced_route_either_refuses_forward_or_serves_both_directions(mode):
             check(mode.attention(), qkv, **mods)
         assert {*taken.forward, *taken.backward} == {mode.route}
         served += 1
-    # These two plan from what the host reads.
-    assert bool(served) != (
-        mode.backend is not None and mode.route in ("fused_documents", "fused_gathered")
-    )
+    # Two of these plan from what the host reads, and GE cannot hold the third.
+    eager_only = ("fused_documents", "fused_gathered", "triton")
+    assert bool(served) != (mode.backend is not None and mode.route in eager_only)
 
 
 @pytest.mark.npu
@@ -208,7 +208,7 @@ def test_explain_lists_why_each_cheaper_route_declined():
     assert lines[1:] == [f"  not {each.route}: {each.reason}" for each in explained.declined]
     assert causes(GE.explain(*inputs({"dtype": torch.float32}))) == {
         "fused_decode": "row_max",
-        **{route.name: "dtype" for route in ROUTES["npu"][1:-1]},
+        **{route.name: "dtype" for route in ROUTES["npu"][1:] if route.family == "fused"},
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from harness import (
     CPP,
     PORTABLE,
+    TRITON,
     assert_close,
     assert_same_gradients,
     causal,
@@ -49,6 +50,18 @@ def laid_out(tensor, order, step):
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_any_sizes_strides_and_block_lists(mode, data):
+    check_drawn_sizes_strides_and_block_lists(mode, data)
+
+
+@in_modes(TRITON)
+@pytest.mark.large
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_the_generated_kernels_take_any_sizes_strides_and_block_lists(mode, data):
+    check_drawn_sizes_strides_and_block_lists(mode, data)
+
+
+def check_drawn_sizes_strides_and_block_lists(mode, data):
     def number(low, high):
         return data.draw(st.integers(low, high))
 

@@ -2,8 +2,9 @@
 
 Usage: ascend_build.py KERNELS.json FOLDER COMPILER...
 
-It needs triton-ascend as `triton`, so it runs in a process of its own. For each kernel and compiler
-it leaves the final HIVM module in FOLDER, or else the compiler's complaint.
+It needs triton-ascend as `triton`, so it runs in a process of its own. Each kernel comes with one
+tile after another. For each compiler, it leaves in FOLDER what that said of each tile, up to the
+first that built, and that one's final HIVM module.
 """
 
 import json
@@ -44,19 +45,27 @@ def main(kernels, folder, *compilers):
     (folder / "hivmc").write_text(LAST_STAGE)
     (folder / "hivmc").chmod(0o755)
     flags = [f"--enable-{flag}=true" for flag in (*FLAGS, "triton-kernel-compile")]
-    for number, kernel in enumerate(json.loads(Path(kernels).read_text())):
-        (linalg := folder / f"{number}.mlir").write_text(linalg_of(**kernel))
-        for place, compiler in enumerate(compilers):
-            result = folder / f"{number}-{place}"
-            path = f"{folder}{os.pathsep}{os.environ['PATH']}"
-            done = subprocess.run(
-                [compiler, linalg, f"--target={CHIP}", *flags, "-o", result],
-                env={**os.environ, "PATH": path, "HIVM_COPY": f"{result}.hivm"},
-                capture_output=True,
-                text=True,
-                cwd=folder,
-            )
-            Path(f"{result}.log").write_text(done.stdout + done.stderr)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    for number, attempts in enumerate(json.loads(Path(kernels).read_text())):
+        waiting = dict(enumerate(compilers))
+        for attempt, kernel in enumerate(attempts):
+            if not waiting:
+                break
+            (linalg := folder / f"{number}-{attempt}.mlir").write_text(linalg_of(**kernel))
+            for place, compiler in list(waiting.items()):
+                result = folder / f"{number}-{place}"
+                done = subprocess.run(
+                    [compiler, linalg, f"--target={CHIP}", *flags, "-o", result],
+                    env={**os.environ, "PATH": path, "HIVM_COPY": f"{result}.hivm"},
+                    capture_output=True,
+                    text=True,
+                    cwd=folder,
+                    timeout=300,
+                )
+                Path(f"{result}-{attempt}.log").write_text(done.stdout + done.stderr)
+                # Its exit status says nothing: 1.0.0 gives 0 even without a last stage.
+                if Path(f"{result}.hivm").exists():
+                    del waiting[place]
 
 
 if __name__ == "__main__":

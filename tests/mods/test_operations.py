@@ -4,53 +4,27 @@ With a single key, a row's max score is the mod's value. Each head computes anot
 so that one kernel serves them all.
 """
 
-import functools
 import itertools
 import math
 
 import pytest
 import torch
 from harness import every_route_and_ge, may_take_portable
+from operations_oracle import ON_FLOATS, ON_INTEGERS, ON_NUMBERS
 from torch.nn.attention.flex_attention import AuxRequest
 
 from torch_npu_ext.mods import derivatives, operations, ranges, torch_renderer
 from torch_npu_ext.npu.targets import ge_operations
-
-UNARY = {
-    **{name: getattr(torch, name) for name in (*operations.FLOAT_FUNCTIONS, *operations.ROUNDINGS)},
-    "neg": torch.neg,
-    "abs": torch.abs,
-    "round_bfloat16": lambda x: x.float().bfloat16().to(x.dtype),
-    "round_float16": lambda x: x.float().half().to(x.dtype),
-}
-ON_NUMBERS = {
-    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "minimum", "maximum")},
-    **{name: getattr(torch, name) for name in ("remainder", "fmod", *operations.COMPARISONS)},
-    "floor_div": torch.floor_divide,
-    "trunc_div": functools.partial(torch.div, rounding_mode="trunc"),
-}
-ON_FLOATS = {
-    **{name: lambda x, y, function=function: function(x) for name, function in UNARY.items()},
-    **ON_NUMBERS,
-    **{name: getattr(torch, name) for name in ("div", "pow", "atan2")},
-    "detach": lambda x, y: x.detach() * y,
-}
-ON_INTEGERS = {
-    **ON_NUMBERS,
-    **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    "not": lambda x, y: ~x,
-    "neg": lambda x, y: -x,
-    "abs": lambda x, y: x.abs(),
-    "pow": lambda x, y: (x % 5 - 2) ** (y % 9 - 2),
-    "shift_left": lambda x, y: x << (y % 8),
-    "shift_right": lambda x, y: x >> y,
-}
+from torch_npu_ext.triton import mod_source
 
 
 def test_every_operation_is_tested_and_has_a_row_in_every_table():
     assert {*ON_FLOATS, *ON_INTEGERS} == set(operations.POINTWISE)
     assert set(torch_renderer.FUNCTIONS) == {*operations.POINTWISE, "where"}
     assert set(ge_operations.OPERATIONS) == {*operations.POINTWISE, "where"}
+    for dtype, table in (("float32", mod_source.ON_FLOATS), ("int64", mod_source.ON_INTEGERS)):
+        served = {op for op, row in operations.POINTWISE.items() if dtype in row.dtypes}
+        assert set(table) == {*served, "where"}
     valued = {
         op: row for op, row in operations.POINTWISE.items() if op not in operations.COMPARISONS
     }

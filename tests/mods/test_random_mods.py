@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import torch
-from harness import CPP, GE, NPU, PORTABLE, check, in_modes, make_qkv, may_take_portable
+from harness import CPP, GE, NPU, PORTABLE, TRITON, check, in_modes, make_qkv, may_take_portable
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from oracle import over_all_pairs
@@ -145,6 +145,28 @@ def test_the_torch_renderer_matches_the_oracle(score, mask):
 def test_the_ascend_renderers_match_the_oracle(mode, score, mask):
     torch.compiler.reset()
     check_mods([mode], score, mask)
+
+
+@in_modes(TRITON)
+@pytest.mark.large
+def test_the_triton_renderer_matches_the_oracle(mode, monkeypatch):
+    fixed = weights.detach().float()
+    monkeypatch.setitem(FUNCTIONS, "weight", lambda h, x: fixed[h, x % KEYS])
+    monkeypatch.setitem(FUNCTIONS, "from_int", lambda x: x.clamp(-99, 99).float() / 32)
+
+    @seeded(25)
+    @given(score=floats(3), mask=booleans(2))
+    def compare(score, mask):
+        def score_mod(s, b, h, i, j):
+            return s + interpret(score, s=s, b=b, h=h, i=i, j=j)
+
+        def mask_mod(b, h, i, j):
+            return interpret(mask, b=b, h=h, i=i, j=j)
+
+        qkv = make_qkv(40, 100, batch=2, depth=4)
+        check(mode.attention(), qkv, score_mod, mask_mod)
+
+    compare()
 
 
 @pytest.mark.compiles

@@ -4,7 +4,9 @@ import csv
 import functools
 import gc
 import json
+import sys
 from importlib import metadata
+from unittest import mock
 
 import pytest
 import torch
@@ -18,10 +20,12 @@ from torch_npu_ext.bench.attention.npu_peers import PEERS
 from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.check import assumptions, device, outcome, routes, serving
 from torch_npu_ext.cli.main import main
+from torch_npu_ext.npu.generated import first_use
 from torch_npu_ext.ops.attention.routes import ROUTES
 from torch_npu_ext.sim import start
 from torch_npu_ext.sim.vendor import fusion_attention, fusion_ops
 from torch_npu_ext.sim.vendor.dense_attention import DenseAttention
+from torch_npu_ext.triton import launch
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("npu")]
 BENCH = ("bench", "attention", "--device", "npu", "--length", 150, "--heads", 2, "--head-dim", 16)
@@ -179,7 +183,7 @@ def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, 
         "torch_npu_ext.bench.timing.time",
         type("Clock", (), {"perf_counter": lambda: events.append("clock") or len(events)}),
     )
-    command = (*BENCH, "--variant", "causal", "--rounds", 2)
+    command = (*BENCH, "--variant", "causal", "--rounds", 2, "--no-triton")
     for row in json.loads(invoke(*command, "--format", "json").stdout):
         assert (row["simulated"], row["launches"], row["median_ms"]) == (False, None, 2000)
         assert row["peak_bytes"] > 0
@@ -188,9 +192,39 @@ def test_on_hardware_bench_waits_for_the_device_around_each_sample(as_hardware, 
     assert "triton-ascend" in invoke(*command, "--mode", "inductor", status=1).stderr
 
 
+@pytest.mark.compiles
+def test_on_hardware_bench_times_the_triton_route_too_and_reports_its_errors(
+    as_hardware, monkeypatch
+):
+    command = (*BENCH, "--variant", "causal", "--length", 64, "--rounds", 1, "--format", "json")
+    ours = [row for row in json.loads(invoke(*command).stdout) if row["route"]]
+    assert [(row["route"], row["median_ms"] > 0) for row in ours] == [("fused", 1), ("triton", 1)]
+    monkeypatch.setattr(first_use, "_failures", {})
+    monkeypatch.setattr(launch, "run", mock.Mock(side_effect=launch.BuildFailed("it broke")))
+    assert "forced, but it broke" in invoke(*command, status=1).stderr
+
+
+@pytest.mark.quick
+@pytest.mark.compiles
+def test_on_the_simulator_bench_counts_the_triton_route_if_asked():
+    command = (*BENCH, "--variant", "documents16", "--length", 64, "--triton", "--format", "json")
+    (row,) = [row for row in json.loads(invoke(*command).stdout) if row["route"] == "triton"]
+    assert (row["forward_attention_launches"], row["backward_attention_launches"]) == (1, 3)
+    assert row["host_reads"] == 0
+
+
+def test_without_triton_both_commands_say_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "pip install triton-ascend" in invoke(*BENCH, "--triton", status=1).stderr
+    results = [outcome.run(check) for check in routes.npu_checks() if "triton" in check.name]
+    (row,) = filter(None, results)
+    assert (row.status, "pip install triton-ascend" in row.detail) == (outcome.NOT_RUN, True)
+
+
 def test_every_assumption_and_every_eager_case_holds_on_the_simulator():
     eager = [check for check in routes.npu_checks() if "eager" in check.name]
     eager += [check for check in serving.npu_checks() if "eager" in check.name]
+    eager = [check for check in eager if "triton" not in check.name]  # The whole check has them.
     results = filter(None, map(outcome.run, [*assumptions.checks(), *eager]))
     assert [result for result in results if result.status != outcome.OK] == []
 
@@ -199,8 +233,9 @@ def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
     tried = {check.name.partition(":")[0] for check in routes.npu_checks() if check.applies()}
     modes = ("eager", "torchair static", "torchair dynamic", "inductor")
     on_host = ("fused_documents", "fused_gathered")  # They plan from what the host reads.
+    served = {**dict.fromkeys(on_host, modes[:1]), "triton": ("eager", "inductor")}
     assert tried == {
-        *(f"{r.name}, {m}" for r in ROUTES["npu"] for m in modes[: 1 if r.name in on_host else 4]),
+        *(f"{route.name}, {m}" for route in ROUTES["npu"] for m in served.get(route.name, modes)),
         *(f"{name}, trial" for name in (*on_host, "fused_alibi")),
     }
 
@@ -209,7 +244,9 @@ def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
 def test_the_whole_check_passes_on_the_simulator():
     text = invoke("doctor", "--check").stdout
     assert " ok, 0 failed, 0 not run" in text
-    assert "fused_paged_mask, aclgraph: a step on a paged cache" in text
+    for route in ("fused_paged_mask", "triton"):
+        assert f"{route}, aclgraph: a step on a paged cache" in text
+    assert "triton, eager: soft-cap, D = 128" in text
 
 
 @pytest.fixture
@@ -222,6 +259,8 @@ def few_checks(monkeypatch):
     monkeypatch.setattr(assumptions, "ASSUMPTIONS", assumptions.ASSUMPTIONS[:1])
     monkeypatch.setattr(assumptions, "OF_SEQUENCES", ())
     monkeypatch.setattr(routes, "_trial_checks", list)
+    monkeypatch.setattr(routes, "FOR_TRITON", ())
+    monkeypatch.setattr(routes, "ROUTES", {"npu": [r for r in ROUTES["npu"] if not r.switch]})
 
 
 @pytest.mark.quick

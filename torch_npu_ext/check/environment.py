@@ -61,7 +61,11 @@ def _routes(can_build: bool, has_npu: bool) -> str:
     usable = {"npu": has_npu, "cpu": can_build}
     listed = []
     for device in filter(usable.__getitem__, usable):
-        names = [route.name for route in ROUTES[device] if route.family != PORTABLE]
+        names = [
+            f"{route.name} if {route.switch}=1" if route.switch else route.name
+            for route in ROUTES[device]
+            if route.family != PORTABLE
+        ]
         listed.append(f"{', '.join(names)} ({device.upper()})")
     return ", ".join([*listed, f"{PORTABLE} (any device)"])
 

@@ -16,10 +16,12 @@ from torch_npu_ext.check import device as npu
 from torch_npu_ext.check import reference
 from torch_npu_ext.check.outcome import Check
 from torch_npu_ext.check.reference import Comparison
-from torch_npu_ext.meta.attention.routes import FUSED, PORTABLE
+from torch_npu_ext.meta.attention.routes import FUSED, PORTABLE, TRITON
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.npu.generated.planning import NOT_INSTALLED
 from torch_npu_ext.ops.attention import trials
 from torch_npu_ext.ops.attention.routes import ROUTES, RouteRefused
+from torch_npu_ext.triton.launch import is_installed as triton_is_installed
 
 _BATCH, _HEADS = 2, 4
 _NPU_MODES = (
@@ -127,6 +129,33 @@ PITFALLS = (
 )
 
 
+def _neighbours(_: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return ((q_idx // 12 - kv_idx // 12).abs() <= 3) & ((q_idx % 12 - kv_idx % 12).abs() <= 3)
+
+
+# Each has Triton's compiler do something that the cases above do not.
+FOR_TRITON = (
+    Case(
+        "soft-cap, D = 128",
+        torch.bfloat16,
+        score_mod=lambda _, score, b, h, i, j: 2 * torch.tanh(score / 2),
+        mask_mod=lambda _, b, h, i, j: i >= j,
+        depth=128,
+        value_depth=128,
+        lengths=(128, 192),
+    ),
+    Case(
+        "a relative bias in a neighbourhood",
+        torch.float32,
+        score_mod=lambda table, score, b, h, i, j: score + table[(i - j).abs().clamp(max=3)],
+        mask_mod=_neighbours,
+        captured=(2.0, 1.0, -1.0, 0.5),
+        lengths=(100, 150),
+    ),
+    Case("D = 256 with Dv = 80", torch.float16, depth=256, value_depth=80, lengths=(50, 100)),
+)
+
+
 class _Trial(NamedTuple):
     """One case, forced onto one route."""
 
@@ -213,6 +242,10 @@ def npu_checks() -> Iterator[Check]:
         trial = _Trial(case=case, device="npu", route=route.name, mode=mode, dynamic=dynamic)
         yield trial.as_check(npu.why_unavailable(mode))
     yield from _trial_checks()
+    if not triton_is_installed():  # Its rows above have vanished.
+        yield Check(f"{TRITON}: any case", list, f"{NOT_INSTALLED.reason}.")
+    for case in FOR_TRITON:
+        yield _Trial(case=case, device="npu", route=TRITON).as_check(obstacle=None)
 
 
 def _trial_checks() -> Iterator[Check]:

@@ -14,9 +14,11 @@ from torch_npu_ext.check import device as npu
 from torch_npu_ext.check import reference
 from torch_npu_ext.check.outcome import Check
 from torch_npu_ext.check.reference import Comparison
+from torch_npu_ext.meta.attention.routes import TRITON
 from torch_npu_ext.npu.varlen import packed, paged
 from torch_npu_ext.ops.attention import paged_trials
 from torch_npu_ext.ops.attention.routes import VARLEN_ROUTES
+from torch_npu_ext.triton.launch import is_installed as triton_is_installed
 
 _DTYPE, _HEADS, _KEY_HEADS, _DEPTH, _PAGE_SIZE, _WINDOW = torch.bfloat16, 4, 2, 128, 128, 600
 # One sequence is empty, the last row is padding, and the other two share a page.
@@ -94,7 +96,8 @@ def npu_checks() -> Iterator[Check]:
         obstacle = None if mode == ACLGRAPH else npu.why_unavailable(mode)
         for route in VARLEN_ROUTES["npu"]:
             lacks_lengths = route is paged.ROUTE and mode not in (EAGER, TORCHAIR)
-            if route is not packed.ROUTE and not lacks_lengths:
+            lacks_triton = route.name == TRITON and (mode == TORCHAIR or not triton_is_installed())
+            if route is not packed.ROUTE and not (lacks_lengths or lacks_triton):
                 yield _row("npu", route.name, mode, obstacle)
     for name, (route, _, _) in paged_trials.TRIALS.items():
         yield Check(f"{route.name}, trial: {name}", functools.partial(_trial, name))

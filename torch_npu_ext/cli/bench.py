@@ -20,6 +20,8 @@ from torch_npu_ext.check.reference import TOLERANCES
 from torch_npu_ext.cli.bench_afd import afd
 from torch_npu_ext.cli.bench_models import models
 from torch_npu_ext.cli.device import open_npu, require_compiler
+from torch_npu_ext.npu.generated.planning import NOT_INSTALLED
+from torch_npu_ext.triton.launch import is_installed as triton_is_installed
 
 _POSITIVE = click.IntRange(min=1)
 _DEFAULT = Setup()
@@ -88,6 +90,12 @@ def bench() -> None:
     help="What ours gets on npu: a BlockMask from npu_ext or from torch, or the mask_mod itself. "
     "Repeat it for several.  [default: npu_ext]",
 )
+@click.option(
+    "--triton/--no-triton",
+    default=None,
+    help="On npu, also force the triton route. The simulator takes seconds for each 256 by 256 "
+    "scores.  [default: on hardware, if Triton is installed]",
+)
 @click.option("--batch", type=_POSITIVE, default=_DEFAULT.batch)
 @click.option("--heads", type=_POSITIVE, default=_DEFAULT.heads)
 @click.option("--kv-heads", type=_POSITIVE, help="[default: as --heads]")
@@ -119,6 +127,7 @@ def attention(
     device: str,
     modes: tuple[str, ...],
     masks: tuple[str, ...],
+    triton: bool | None,
     threads: int | None,
     rounds: int | None,
     form: str,
@@ -135,13 +144,14 @@ def attention(
         _refuse("--device npu", "suites", "peers", "model", "kv_heads", "queries", "chart")
         if form == "markdown":
             raise click.UsageError("--device npu has no --format markdown. Use table, csv or json.")
-        measurements, wrong = _on_npu(variants, phase, setup, modes, masks, rounds)
+        measurements, wrong = _on_npu(variants, phase, setup, modes, masks, rounds, triton)
         running.write_npu_table(measurements, setup, form, output)
     else:
         if modes or masks:
             raise click.UsageError(
                 "--mode and --mask choose how ours runs on npu. Add --device npu."
             )
+        _refuse("--device cpu", "triton")
         if chart and (reason := why_no_chart(chart)):
             raise click.UsageError(f"--chart {chart}: {reason}")
         if suites:
@@ -203,6 +213,7 @@ def _on_npu(
     modes: Sequence[str],
     masks: Sequence[str],
     rounds: int | None,
+    triton: bool | None,
 ) -> tuple[list[npu_cost.NpuMeasurement], list[str]]:
     if phase == "first_call":
         raise click.UsageError("--phase first_call times the CPU's builds. Leave out --device npu.")
@@ -214,4 +225,8 @@ def _on_npu(
     for mode in modes:
         if (reason := npu.why_unavailable(mode)) is not None:
             raise click.ClickException(f"--mode {mode}: {reason}")
-    return running.on_npu(variants, setup, phase != "forward", modes, masks, rounds or 21)
+    if triton and not triton_is_installed():
+        raise click.ClickException(f"--triton: {NOT_INSTALLED.reason}.")
+    if triton is None:
+        triton = triton_is_installed() and not npu.is_simulated()
+    return running.on_npu(variants, setup, phase != "forward", modes, masks, rounds or 21, triton)

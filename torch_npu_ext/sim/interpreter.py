@@ -38,6 +38,7 @@ class _Interpreter:
             "GridExecutor.__call__": self._launch,
             "_patch_lang": self._patch_once,
             "_implicit_cvt": self._argument,
+            "InterpreterBuilder.binary_op": self._binary,
             "InterpreterBuilder.cast_impl": self._cast,
             "InterpreterBuilder.create_fp_to_fp": self._cast,
             "InterpreterBuilder.create_dot": self._dot,
@@ -88,6 +89,12 @@ class _Interpreter:
             return convert(*args, **kwargs)
         handle = self._module.TensorHandle(np.array(args, np.float32), self._tl.float32)
         return self._tl.tensor(handle, self._tl.float32)
+
+    def _binary(self, apply: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """The interpreter gives a comparison its operands' type, and then broadcasts it as that."""
+        result = apply(*args, **kwargs)
+        is_flag = result.data.dtype == np.bool_
+        return self._module.TensorHandle(result.data, self._tl.int1) if is_flag else result
 
     def _widened(self, handle: Any) -> Any:
         """The interpreter holds a bfloat16 as its bits."""

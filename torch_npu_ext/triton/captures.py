@@ -32,7 +32,7 @@ def layouts_of(program: Program, tables: Sequence[Tensor]) -> tuple[TableLayout,
 @functools.lru_cache(maxsize=1024)
 def _inner_dims(program: Program) -> dict[int, int]:
     """For each table, a dimension whose index varies with the key, or else with the query."""
-    found = {}
+    found: dict[int, int] = {}
     for axes in ({"q_idx"}, {"kv_idx", "score"}):
         for graph in filter(None, (program.score, program.mask)):
             varies = dependencies(graph)

@@ -124,6 +124,8 @@ def _bounds(graph: Graph, leaves: Leaves) -> list[_Finite]:
     found: list[_Finite] = []
     for node in graph:
         args = [found[arg] for arg in node.args]
+        if node.op == "where":
+            args[1:] = (_where_taken(graph, found, node, branch) for branch in (1, 2))
         if node.dtype in FLOATS:
             found.append(_of_float(node, args, leaves))
         elif node.dtype == "bool":
@@ -133,6 +135,22 @@ def _bounds(graph: Graph, leaves: Leaves) -> list[_Finite]:
             low, high = _truncated(args[0]) if is_from_float else _of_integer(node, args, leaves)
             found.append(_Finite(low, high, True))
     return found
+
+
+def _where_taken(graph: Graph, found: list[_Finite], where: Node, branch: int) -> _Finite:
+    """A branch that the condition compares with a bound, as in a clamp, is on one side of that."""
+    condition, value = graph[where.args[0]], where.args[branch]
+    own, holds = found[value], branch == 1
+    if condition.op not in ("lt", "le") or condition.args.count(value) != 1:
+        return own
+    is_left = condition.args[0] == value
+    bound = found[condition.args[is_left]]
+    gap = int(where.dtype in INTEGERS and (condition.op == "lt") == holds)
+    if not bound.is_always_finite:
+        return own
+    if is_left == holds:
+        return own._replace(high=max(min(own.high, bound.high - gap), own.low))
+    return own._replace(low=min(max(own.low, bound.low + gap), own.high))
 
 
 def _of_float(node: Node, args: list[_Finite], leaves: Leaves) -> _Finite:

@@ -56,6 +56,10 @@ def is_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def is_overflow(complaint: str) -> bool:
+    return _OVERFLOW.search(complaint) is not None
+
+
 def source_file(spec: KernelSpec) -> Path:
     return stored_python(render_source(spec))
 
@@ -87,7 +91,7 @@ def run(launch: Launch, programs: int) -> None:
             kernel = getattr(_module(render_source(launch.spec)), launch.kernel)
             kernel[(programs,)](**launch.arguments, ROWS=tile[0], KEYS=tile[1])
         except errors as error:
-            if not _OVERFLOW.search(str(error)):
+            if not is_overflow(str(error)):
                 raise BuildFailed(f"Triton raised {error!r:.500} for {launch.kernel}") from error
             too_large.add(tile)
         else:

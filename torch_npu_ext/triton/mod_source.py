@@ -90,8 +90,8 @@ def render_mods(spec: KernelSpec) -> str:
         if mod and mod.fault is not None:
             functions.append(_function(spec, f"{mod.role}_fault", inputs, mod.nodes, mod.fault))
     if score:
-        gradient, inputs = differentiate(score, ()), ("grad", "score", *INDICES)
-        functions.append(_function(spec, "score_mod_grad", inputs, gradient.nodes, gradient.score))
+        gradient, given = differentiate(score, ()), ("grad", "score", *INDICES)
+        functions.append(_function(spec, "score_mod_grad", given, gradient.nodes, gradient.score))
     return "\n\n\n".join(functions)
 
 

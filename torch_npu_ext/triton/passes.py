@@ -77,7 +77,7 @@ def backward_launches(
 def only_wanted(gradients: Gradients, wanted: Wanted) -> Gradients:
     query, key, value = (
         gradient if is_wanted else gradient.new_empty(UNWANTED_SHAPE)
-        for gradient, is_wanted in zip(gradients[:3], wanted.qkv, strict=True)
+        for gradient, is_wanted in zip(gradients.qkv, wanted.qkv, strict=True)
     )
     return Gradients(query=query, key=key, value=value, tensors=[])
 

@@ -48,10 +48,6 @@ class KernelSpec(NamedTuple):
         return lower(self.program, True, self.safe)
 
     @property
-    def can_fault(self) -> bool:
-        return any(mod.fault is not None for mod in self.mods if mod)
-
-    @property
     def is_paged(self) -> bool:
         return self.keys in ("pages", "small_pages")
 

@@ -18,6 +18,7 @@ from torch_npu_ext.bench.attention.problem import EAGER_FLEX, OURS, Problem
 from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.bench.timing import Timing, time_interleaved
 from torch_npu_ext.check import device as npu
+from torch_npu_ext.ops.attention.routes import AUTO
 from torch_npu_ext.sim.counting import Counters, counters
 
 OUR_MASK, TORCH_MASK, MASK_MOD = MASKS = ("npu_ext", "torch", "mask_mod")
@@ -51,12 +52,16 @@ class NpuMeasurement(NamedTuple):
 class _Contender:
     """One implementation, in one mode and with one form of the mask."""
 
-    def __init__(self, problem: Problem, implementation: str, mode: str, mask: str) -> None:
+    def __init__(
+        self, problem: Problem, implementation: str, mode: str, mask: str, route: str = AUTO
+    ) -> None:
         self.problem, self.implementation, self.mode = problem, implementation, mode
         heads, length = problem.setup.heads, problem.setup.length
         score_mod, mask_mod, *_ = VARIANTS[problem.name](heads, length, "npu")
         self.mask = mask if mask_mod else ""
         self.options: dict[str, Any] = {"score_mod": score_mod}
+        if route != AUTO:
+            self.options["kernel_options"] = {"route": route}
         if implementation in PEERS:
             self.mask, peer = "", PEERS[implementation](problem)
         else:
@@ -91,9 +96,11 @@ class _Contender:
         return explain(query, key, value, **self.options, mode=self.mode).route
 
 
-def measure(problem: Problem, name: str, mode: str, mask: str, rounds: int) -> NpuMeasurement:
+def measure(
+    problem: Problem, name: str, mode: str, mask: str, route: str, rounds: int
+) -> NpuMeasurement:
     """Ours, or one of PEERS."""
-    contender = _Contender(problem, name, mode, mask)
+    contender = _Contender(problem, name, mode, mask, route)
     # This compiles, and makes what later calls reuse. Its results are kept, or autograd's thread
     # could be the last to let go of them, and do so in the middle of the measured call.
     _first_results = contender.run()
@@ -131,7 +138,7 @@ def _measure(contender: _Contender, rounds: int) -> NpuMeasurement:
 
 
 def attention_launches(counted: Counters) -> dict[str, int]:
-    """The launches of the vendor's fused attention ops, in eager and in GE graphs."""
+    """The launches of fused attention, the vendor's or Triton's, in eager and in GE graphs."""
     return {name: count for name, count in counted.launches.items() if "attention" in name.lower()}
 
 
@@ -149,8 +156,8 @@ def _counted(contender: _Contender) -> tuple[list[Tensor], Cost]:
         forward_attention_launches=there,
         backward_attention_launches=back if gradients else None,
         # Only the vendor's attention ops count pairs, and a 0 would read as no work.
-        forward_score_pairs=forward.score_pairs if there else None,
-        backward_score_pairs=backward.score_pairs if back else None,
+        forward_score_pairs=forward.score_pairs or None,
+        backward_score_pairs=backward.score_pairs or None,
     )
 
 

@@ -15,8 +15,8 @@ from torch_npu_ext.check import device as npu
 _PEER_NAMES = {SDPA: "SDPA", VENDOR_OP: "vendor's op", EAGER_FLEX: "torch's flex"}
 _COUNTS_CAPTION = (
     "Counts of one call on the SIMULATOR. They are not hardware results, and it has no times.\n"
-    "attention: launches of the vendor's attention ops, forward + backward. reads: by the host.\n"
-    "pairs: the scores that those ops compute in forward, relative to the visible blocks.\n"
+    "attention: launches of fused attention kernels, forward + backward. reads: by the host.\n"
+    "pairs: the scores that the vendor's ops compute in forward, relative to the visible blocks.\n"
 )
 _TIMES_CAPTION = "Median ms ± half the interquartile range. Only the simulator counts launches.\n"
 _ERROR_CAPTION = "error: the largest against float64, relative to the largest value."

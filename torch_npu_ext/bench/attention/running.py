@@ -8,7 +8,7 @@ from typing import TextIO
 import click
 from rich.console import Console
 
-from torch_npu_ext.attention.explanation import EAGER
+from torch_npu_ext.attention.explanation import EAGER, TORCHAIR
 from torch_npu_ext.bench.attention import npu_cost, npu_report, report
 from torch_npu_ext.bench.attention.language_model import ModelMissing
 from torch_npu_ext.bench.attention.npu_cost import NpuMeasurement
@@ -17,6 +17,9 @@ from torch_npu_ext.bench.attention.problem import OURS, Measurement, Problem, Se
 from torch_npu_ext.bench.attention.suites import Case
 from torch_npu_ext.bench.attention.variants import VARIANTS
 from torch_npu_ext.bench.output import as_text
+from torch_npu_ext.meta.attention.routes import TRITON
+from torch_npu_ext.npu.generated.first_use import KernelRefused
+from torch_npu_ext.ops.attention.routes import AUTO, RouteRefused
 
 
 def on_cpu(suites: dict[str, list[Case]]) -> tuple[dict[str, list[Measurement]], list[str]]:
@@ -51,20 +54,22 @@ def on_npu(
     modes: Sequence[str],
     masks: Sequence[str],
     rounds: int,
+    with_triton: bool,
 ) -> tuple[list[NpuMeasurement], list[str]]:
     """The measurements, and a message for each one that failed."""
     measurements, wrong = [], []
     for name in dict.fromkeys(variants or VARIANTS):
         click.echo(f"Measuring {name}", err=True)
         problem = Problem(name, setup, backward=backward)
-        ways = itertools.product(modes, masks if problem.variant.mask_mod else masks[:1])
-        entries = [(OURS, *way) for way in ways]
-        entries += [(peer, EAGER, "") for peer in PEERS if problem.variant.is_additive]
+        ways = list(itertools.product(modes, masks if problem.variant.mask_mod else masks[:1]))
+        entries = [(OURS, *way, AUTO) for way in ways]
+        entries += [(OURS, *way, TRITON) for way in ways if with_triton and way[0] != TORCHAIR]
+        entries += [(peer, EAGER, "", AUTO) for peer in PEERS if problem.variant.is_additive]
         takes = [functools.partial(npu_cost.measure, problem, *entry) for entry in entries]
         for take in (*takes, functools.partial(npu_cost.measure_torch, problem)):
             try:
                 measurements.append(take(rounds))
-            except WrongResult as error:
+            except (WrongResult, KernelRefused, RouteRefused) as error:
                 wrong.append(str(error))
     return measurements, wrong
 

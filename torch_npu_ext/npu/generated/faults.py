@@ -13,7 +13,7 @@ from torch_npu_ext.triton.source import faulting_roles
 def raise_first(
     problem: Problem,
     faults: Tensor | None,
-    position: Callable[[int, int, int, int], Sequence[int]] = lambda *place: place,
+    position: Callable[..., Sequence[int]] = lambda *place: place,
 ) -> None:
     """`position` turns an entry, a head, a row and a key into the mods' arguments."""
     if faults is None or float(faults.min()) == torch.inf:

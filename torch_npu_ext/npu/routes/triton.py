@@ -110,7 +110,9 @@ def backward(job: NpuJob, plan: TritonPlan, upstream: Upstream, wanted: Wanted) 
             strip, only = Strip(Span(0, queries), (span,)), Wanted(False, True, True, ())
             both = portable.pull_back(part, rows, only, {}, strip)
             found += [
-                Corner(f"{name}'s gradient", _cut(gradients[n], both[n], span), both[n], noise[n])
+                Corner(
+                    f"{name}'s gradient", _cut(gradients.qkv[n], both[n], span), both[n], noise[n]
+                )
                 for n, name in ((1, "key"), (2, "value"))
             ]
         return found

@@ -4,7 +4,6 @@ import bisect
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
@@ -100,7 +99,7 @@ def backward(job: RaggedJob, plan: TritonPlan, upstream: Upstream, wanted: Wante
     gradients = meta.empty_gradients(job.args, made)
     if has_keys:  # No task writes the rows that belong to no sequence.
         gradients.key.zero_(), gradients.value.zero_()
-    as_entries = Gradients(*map(as_one_entry, gradients[:3]), [])
+    as_entries = Gradients._make([*map(as_one_entry, gradients.qkv), []])
     launches = passes.backward_launches(
         plan.problem, Upstream(*map(as_one_entry, upstream)), as_entries, wanted
     )
@@ -111,7 +110,7 @@ def backward(job: RaggedJob, plan: TritonPlan, upstream: Upstream, wanted: Wante
         right = portable_backward(part, None, upstream, made)
         noise = first_use.noise_of_gradients(job.args.qkv, upstream)
         return [
-            Corner(f"{name}'s gradient", gradients[n][:end], right[n][:end], noise[n])
+            Corner(f"{name}'s gradient", gradients.qkv[n][:end], right[n][:end], noise[n])
             for n, (name, end) in enumerate((("query", rows), ("key", keys), ("value", keys)))
             if made[n]
         ]
@@ -126,7 +125,7 @@ def _first_sequences(job: RaggedJob) -> tuple[RaggedJob, int, int]:
     edges = job.args.cu_seq_q.tolist()
     ends = [number for number in range(1, len(edges)) if edges[number] > edges[number - 1]]
     count = max(ends[:2], default=1)
-    tables: dict[str, Tensor] = {
+    tables: dict[str, Any] = {
         name: tensor[: count + name.startswith("cu_")]
         for name, tensor in job.args.index_tensors.items()
     }
