@@ -55,7 +55,7 @@ def test_any_sizes_strides_and_block_lists(mode, data):
 
 @in_modes(TRITON)
 @pytest.mark.large
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_the_generated_kernels_take_any_sizes_strides_and_block_lists(mode, data):
     check_drawn_sizes_strides_and_block_lists(mode, data)

@@ -68,9 +68,11 @@ def sequences(batch):
     return launches_of(lambda: varlen.attention(TRITON)(**batch.arguments, **options)[0])
 
 
+SHOWN = torch.ones(300, 300, dtype=torch.bool)
 SIZES = {"dtype": torch.float16, "depth": 128}
 OTHERS = {
     "whole tiles": lambda: flex(soft_cap, documents, 64, length=128),
+    "offsets": lambda: flex(None, lambda b, h, i, j: SHOWN[b, j + 5] | SHOWN[i, j + 1], grad=False),
     "odd blocks": lambda: flex(None, documents, 50),
     "head dim 256": lambda: flex(soft_cap, causal, depth=256, value_depth=80),
     "float32": lambda: flex(soft_cap, causal, dtype=torch.float32),

@@ -24,7 +24,7 @@ table = torch.randn(8)
         (lambda s, b, h, i, j: s + (hashes[i] == hashes[j]), "lookup"),
         (lambda s, b, h, i, j: s + (i * 2**22 + j) % 3, "mul"),
         (lambda s, b, h, i, j: s + (j < 2**24), "int"),
-        (lambda s, b, h, i, j: s + s.long(), "cast"),
+        (lambda s, b, h, i, j: s + s.long() ** 20, "cast"),
         (lambda s, b, h, i, j: s + (1 / (i - j)).long(), "cast"),
         (lambda s, b, h, i, j: s + torch.log(s).clamp(max=1e9).long(), "cast"),
     ],
@@ -40,7 +40,8 @@ def test_a_float_that_is_clamped_may_become_an_index():
 
 def test_a_lookup_that_is_proved_in_range_costs_no_check():
     def clamped(s, b, h, i, j):
-        return s + table[torch.where((i - j).abs() < 8, (i - j).abs(), 7)] + table[i % 8] // (j + 1)
+        distance = (i - j).abs()
+        return s + table[torch.where(distance < 8, distance, 7)] + table[i % 8] + i // (j + 1)
 
     qkv = make_qkv(20, grad=False)
     for mod, can_fault in ((clamped, False), (lambda s, b, h, i, j: s + table[i - j], True)):
@@ -55,6 +56,18 @@ def test_an_edit_of_a_table_is_proved_anew(npu):
     ids[3] = 2**30
     with pytest.raises(RouteRefused, match="mask_mod, from `lookup`"):
         attend(*qkv, mask_mod=lambda b, h, i, j: ids[i] + ids[j] == 0)
+
+
+@pytest.mark.simulator
+def test_an_edit_that_torch_does_not_count_cannot_make_a_kernel_read_outside_a_table(npu):
+    start, biases = torch.zeros(1, dtype=torch.int64, device=npu), table.to(npu)
+
+    def score_mod(s, b, h, i, j):
+        return s + biases[j + start[b]] + biases[start[b]]
+
+    for value in (0, -3, 99):
+        start.data.fill_(value)
+        assert TRITON.attention()(*make_qkv(grad=False), score_mod).isfinite().all()
 
 
 def expressions():

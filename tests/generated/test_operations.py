@@ -61,10 +61,8 @@ def test_float_values(name):
 
 def test_a_remainder_with_too_large_a_quotient_is_nan_and_not_a_wrong_number():
     def result(x):
-        zeros = torch.zeros(1, 1, 1, 1)
-        return TRITON.attention()(
-            zeros + 1, zeros, zeros, lambda s, *_: (s + x) % 3, return_lse=True
-        )
+        one = torch.ones(1, 1, 1, 1)
+        return TRITON.attention()(one, one * 0, one, lambda s, *_: (s + x) % 3, return_lse=True)
 
     assert result(1e7)[1].item() == 1
     assert result(1e8)[1].isnan().all()

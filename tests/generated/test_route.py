@@ -1,5 +1,6 @@
 """When the triton route is taken, what it refuses, and how it steps aside."""
 
+import collections
 import importlib
 import re
 import sys
@@ -22,6 +23,7 @@ from harness import (
     routes_taken,
     run_python,
 )
+from oracle import reference
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton_variants import soft_cap
 
@@ -39,7 +41,7 @@ learned, doubles = torch.zeros(8, requires_grad=True), torch.zeros(8, dtype=torc
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
-    monkeypatch.setattr(first_use, "_compared", set())
+    monkeypatch.setattr(first_use, "_comparisons", collections.Counter())
     monkeypatch.setattr(first_use, "_failures", {})
     monkeypatch.setattr(launch, "_too_large", {})
 
@@ -252,12 +254,36 @@ def test_a_build_is_compared_once_but_not_on_zeros(launches, monkeypatch):
 
 
 @pytest.mark.simulator
-def test_an_overflow_in_float16_is_not_taken_for_a_wrong_build(launches):
-    spoil(launches, GRAD_QUERY, "grad_query", torch.inf)
-    check(TRITON.attention(), make_qkv(dtype=torch.float16), soft_cap)
-    spoil(launches, GRAD_QUERY, "grad_query")
+def test_an_overflow_in_float16_is_not_taken_for_a_wrong_build_but_any_other_nan_is(launches):
+    qkv = make_qkv(dtype=torch.float16)
+    spoil(launches, GRAD_QUERY, "grad_query", torch.nan)
+    out = TRITON.attention()(*qkv, soft_cap)
+    assert torch.autograd.grad(out, qkv, torch.full_like(out, 999))[0].isfinite().all()
     with pytest.raises(RuntimeError, match="query's gradient of its kernel differs"):
-        check(TRITON.attention(), make_qkv(dtype=torch.float16), soft_cap)
+        check(TRITON.attention(), qkv, soft_cap)
+
+
+def test_tiny_gradients_in_float16_are_not_taken_for_a_wrong_build():
+    qkv = make_qkv(130, heads=1, depth=64, dtype=torch.float16)
+    upstream = torch.randn_like(qkv[0]) * 3e-5
+    ours = torch.autograd.grad(TRITON.attention()(*qkv, soft_cap), qkv, upstream)
+    right = torch.autograd.grad(reference(*qkv, soft_cap)[0], qkv, upstream.double())
+    for mine, exact in zip(ours, right, strict=True):
+        assert (mine - exact).abs().max() < 0.02 * exact.abs().max()
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("kernel", "result"), [(GRAD_QUERY, "query"), (GRAD_KEYS, "key")])
+def test_neither_padding_nor_a_call_on_nan_lets_a_wrong_build_pass(launches, kernel, result):
+    def step(upstream):
+        out = TRITON.attention()(*qkv, soft_cap, mask_mod=lambda b, h, i, j: (i >= j) & (j < 30))
+        torch.autograd.grad(out, qkv, upstream)
+
+    qkv = make_qkv(120, heads=1)
+    spoil(launches, kernel, f"grad_{result}")
+    step(torch.full_like(qkv[0], torch.nan))
+    with pytest.raises(RuntimeError, match=f"{result}'s gradient of its kernel differs"):
+        step(torch.randn_like(qkv[0]) * (torch.arange(120) < 30)[:, None])
 
 
 def test_gradients_that_cancel_are_not_taken_for_a_wrong_build(npu):

@@ -55,6 +55,7 @@ def lists(mask_mod, size):
         (in_blocks, 32, 14, 0),
         (in_blocks, 8, 4, 4),
         (documents, None, 7, 7),
+        (lambda b, h, i, j: (j % 3 > 0) & window(b, h, i, j), None, 5, 5),
     ],
 )
 def test_hidden_tiles_are_skipped_and_full_ones_skip_the_mask(
@@ -70,9 +71,10 @@ def test_hidden_tiles_are_skipped_and_full_ones_skip_the_mask(
     assert explained.computed_share == tiles * side * side / LENGTH**2
 
 
-def test_a_sequence_costs_only_the_tiles_in_its_window(calls):
+@pytest.mark.parametrize("mask_mod", [None, lambda b, h, i, j: j % 2 == 0])
+def test_a_sequence_costs_only_the_tiles_in_its_window(calls, mask_mod):
     batch = varlen.paged([(1, 640), (0, 640), (64, 128)], heads=1, kv_heads=1, page_size=64)
-    options = {"window_size": (63, 0), "score_mod": soft_cap}
+    options = {"window_size": (63, 0), "score_mod": soft_cap, "mask_mod": mask_mod}
     varlen.check(varlen.attention(TRITON), batch, **options)
     assert calls["score_mod"] == 1 + 2
     explained = ext.explain(**batch.on("npu"), **options, kernel_options={"route": "triton"})

@@ -20,6 +20,8 @@ from triton_variants import VARIANTS, alibi, documents, soft_cap
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
+from torch_npu_ext.meta.attention import varlen as meta
+from torch_npu_ext.meta.attention.flex_attention import Results
 from torch_npu_ext.triton.spec import FORWARD, GRAD_KEYS, GRAD_QUERY, ROW_TERMS
 
 attend = TRITON.attention()
@@ -175,3 +177,16 @@ def test_an_aclgraph_follows_new_lengths_after_a_warm_up(monkeypatch, forced):
             arguments[name].copy_(value)
     graph.replay()
     assert_close(out.cpu(), varlen.expected(second, **options)[0])
+
+
+@in_modes(COMPILED)
+def test_a_graph_writes_every_row_whatever_its_unchecked_offsets_are(mode, monkeypatch):
+    batch, empty = varlen.paged([(4, 20), (5, 9)], heads=2), meta.empty_results
+    compiled = varlen.attention(mode)
+    compiled(**batch.arguments)
+    monkeypatch.setattr(
+        meta, "empty_results", lambda args: Results(*(t.fill_(torch.nan) for t in empty(args)))
+    )
+    for offsets in ([3, 6, 9], [0, 9, 9], [0, 7, 2]):
+        results = compiled(**batch.changed(cu_seq_q=torch.tensor(offsets).int()).arguments)
+        assert not any(result.isnan().any() for result in results)

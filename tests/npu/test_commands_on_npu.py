@@ -241,12 +241,26 @@ def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
 
 
 @pytest.mark.compiles
-def test_the_whole_check_passes_on_the_simulator():
+def test_the_whole_check_passes_on_the_simulator(monkeypatch):
+    # Triton's interpreter takes minutes over its other rows, which the next test has.
+    real = routes.npu_checks
+    monkeypatch.setattr(routes, "npu_checks", lambda: [c for c in real() if not is_long(c)])
     text = invoke("doctor", "--check").stdout
     assert " ok, 0 failed, 0 not run" in text
     for route in ("fused_paged_mask", "triton"):
         assert f"{route}, aclgraph: a step on a paged cache" in text
-    assert "triton, eager: soft-cap, D = 128" in text
+    assert "triton, eager: D = 256 with Dv = 80" in text
+
+
+def is_long(check):
+    return check.name.startswith("triton") and "D = 256" not in check.name
+
+
+@pytest.mark.compiles
+@pytest.mark.long
+def test_every_row_of_the_triton_route_holds_on_the_simulator():
+    results = filter(None, map(outcome.run, filter(is_long, routes.npu_checks())))
+    assert [result.status for result in results] == [outcome.OK] * 12
 
 
 @pytest.fixture

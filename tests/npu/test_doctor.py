@@ -32,7 +32,7 @@ def test_it_names_the_simulator_and_lists_each_patch():
         f"device check of torch's flex_attention: {state}",
         "redirect of torch's flex_attention: installed",
         "routes fused_decode, fused_band, fused_documents, fused_alibi, fused_gathered, "
-        "fused_strips (NPU), cpp (CPU), portable (any device)",
+        "fused_strips, triton if TORCH_NPU_EXT_TRITON=1 (NPU), cpp (CPU), portable (any device)",
     ):
         assert fact in text
 

@@ -100,6 +100,27 @@ def band_in_sequences(program: Program, ints: Sequence[Any]) -> Band | None:
     return Band(*(None if bound is None else bound + _MOST_NEGATIVE for bound in band[:2]))
 
 
+@functools.lru_cache(maxsize=1024)
+def enclosing_band(program: Program, ints: tuple[int, ...], lowest: int) -> tuple[Band, bool]:
+    """A band outside which the mask hides all, and whether it shows all inside.
+
+    It comes from those terms of the mask's conjunction that are bands. No query is below `lowest`.
+    """
+    if program.mask is None or lowest < -_MOST_NEGATIVE:
+        return Band(), program.mask is None
+    lows, highs, is_exact, pending = [], [], True, [len(program.mask) - 1]
+    while pending:
+        term = pruned(program.mask, position := pending.pop())
+        if (band := band_in_sequences(_with_tables(program, None, term, 0), ints)) is not None:
+            lows += [] if band.low is None else [band.low]
+            highs += [] if band.high is None else [band.high]
+        elif term[-1].op == "and":
+            pending += set(program.mask[position].args)
+        else:
+            is_exact = False
+    return Band(max(lows, default=None), min(highs, default=None)), is_exact
+
+
 @contextlib.contextmanager
 def faults_placed_by(place: Callable[[int], tuple[int, int]]) -> Iterator[None]:
     """Has a mod's error name the mod's own arguments. `place` gives an entry's b and offset."""

@@ -133,7 +133,7 @@ def _bounds(graph: Graph, leaves: Leaves) -> list[_Finite]:
         else:
             is_from_float = node.op == "cast" and graph[node.args[0]].dtype in FLOATS
             low, high = _truncated(args[0]) if is_from_float else _of_integer(node, args, leaves)
-            found.append(_Finite(low, high, True))
+            found.append(_Finite(*((low, high) if max(-low, high) < LIMIT else ANY), True))
     return found
 
 

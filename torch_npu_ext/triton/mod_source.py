@@ -139,18 +139,16 @@ class _Renderer:
     def _load(self, node: Node, axes: frozenset[str]) -> str:
         slot, layout = node.attr, self._spec.tables[node.attr]
         varying = [dim for dim, index in enumerate(node.args) if self._axes[index]]
-        fixed = [self._step(slot, d, f"n{n}") for d, n in enumerate(node.args) if d not in varying]
+        # An index that is proved in range is guarded too. Lanes beyond the end of the call may hold
+        # anything, and an edit that torch does not count can outdate the proof.
+        clamped = [f"clamped(n{n}, t{slot:d}_size{dim})" for dim, n in enumerate(node.args)]
+        fixed = [self._step(slot, d, at) for d, at in enumerate(clamped) if d not in varying]
         base = " + ".join([f"t{slot:d}", *fixed])
         if not varying:
             return self._decoded(f"tl.load({base})", node)
         if all(self._is_coordinate(node.args[dim]) for dim in varying):
             return self._decoded(self._block_copy(node, axes, base, varying), node)
-        # A lane beyond the end of the call may hold any index, even one that is proved in range.
-        indices = {
-            dim: f"clamped(n{node.args[dim]}, t{slot:d}_size{dim})"
-            + self._widening(node.args[dim], axes)
-            for dim in varying
-        }
+        indices = {dim: clamped[dim] + self._widening(node.args[dim], axes) for dim in varying}
         dim = varying[0]
         if axes == _PAIRS and len(varying) == 1 and (room := layout.rooms[dim]):
             places = f"tl.arange(0, {room:d})"
@@ -164,7 +162,9 @@ class _Renderer:
     def _block_copy(self, node: Node, axes: frozenset[str], base: str, dims: Sequence[int]) -> str:
         slot, indices = node.attr, {dim: self.operand(node.args[dim], axes) for dim in dims}
         steps = " + ".join(self._step(slot, dim, index) for dim, index in indices.items())
-        inside = " & ".join(f"({index} < t{slot:d}_size{dim})" for dim, index in indices.items())
+        inside = " & ".join(
+            f"({at} >= 0) & ({at} < t{slot:d}_size{dim})" for dim, at in indices.items()
+        )
         return f"tl.load({base} + ({steps}), {inside}, 0)"
 
     def _step(self, slot: int, dim: int, index: str) -> str:

@@ -46,7 +46,7 @@ def _of_walk(spec: KernelSpec, kernel: str) -> dict[str, str]:
 
 
 def _of_sequences(spec: KernelSpec) -> dict[str, str]:
-    found = {"cu_seq_q": _POINTER} | dict.fromkeys(("sequences", "most_queries", "most_keys"), _INT)
+    found = {"cu_seq_q": _POINTER} | dict.fromkeys(("sequences", "most_keys"), _INT)
     found |= {"seqused_k": _POINTER} if spec.has_used_keys else {}
     if not spec.is_paged:
         return found | {"cu_seq_k": _POINTER}

@@ -4,6 +4,7 @@ No check without a device can see a wrong build, and users of Ascend's compiler 
 corner is cut from the results of the real launch, not from a smaller one.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -16,24 +17,61 @@ from torch_npu_ext.meta.attention.routes import TRITON, Obstacle
 from torch_npu_ext.npu.targets.eager import is_capturing
 from torch_npu_ext.triton import launch
 from torch_npu_ext.triton.launch import BuildFailed, Launch
+from torch_npu_ext.triton.passes import Problem
 from torch_npu_ext.triton.source import render_source
-from torch_npu_ext.triton.spec import KernelSpec
+from torch_npu_ext.triton.spec import MAX_DEPTH, KernelSpec
 
 # Of each result's largest value. It allows for bfloat16.
 _TOLERANCE = 0.05
 _WAY_OUT = "Run `npu-ext doctor --check`, and report what it prints."
-_compared: set[Hashable] = set()
+_FLOAT16 = torch.finfo(torch.float16)
+# Some results are always 0, so a build is also trusted after this many corners that showed little.
+_MOST_COMPARISONS = 8
+_comparisons: Counter[Hashable] = Counter()
 # What went wrong, by the source of the kernels.
 _failures: dict[str, str] = {}
 
 
 class Corner(NamedTuple):
-    """A part of a result. Values below `noise` may be the rounding errors of sums that cancel."""
+    """A part of a result. An error up to `noise` may come from rounding, however small that is."""
 
     name: str
     ours: Tensor
     portable: Tensor
-    noise: float = 1e-3
+    noise: float = 1e-4
+    may_overflow: bool = False
+
+
+class Sizes(NamedTuple):
+    """The largest finite values that backward gets, and the most terms in one of its sums."""
+
+    query: float
+    key: float
+    grad_out: float
+    grad_scores: float
+    scale: float
+    terms: int
+
+    @classmethod
+    def of(cls, problem: Problem, upstream: Upstream) -> "Sizes":
+        query, key, value, grad_out, grad_lse = map(_largest, (*problem.qkv, *upstream[:2]))
+        terms = max(tensor[..., 0].numel() for tensor in problem.qkv)
+        return cls(query, key, grad_out, grad_out * value + grad_lse, abs(problem.scale), terms)
+
+
+def gradient_corner(position: int, ours: Tensor, portable: Tensor, sizes: Sizes) -> Corner:
+    """`position` is 0 for the query, 1 for the key and 2 for the value."""
+    factor = (sizes.key, sizes.query, 1)[position]
+    # Sums cancel, so their errors follow the size of their terms.
+    noise = 5e-5 * factor * (sizes.grad_out if position == 2 else sizes.grad_scores)
+    is_half = ours.dtype is torch.float16
+    if is_half:  # Each term may be rounded to the smallest float16.
+        noise += _FLOAT16.tiny * _FLOAT16.eps * (1 + factor * sizes.scale * sizes.terms**0.5)
+    may_overflow = (
+        is_half and max(2 * MAX_DEPTH * sizes.grad_scores, 2 * _largest(portable)) > _FLOAT16.max
+    )
+    name = ("query", "key", "value")[position]
+    return Corner(f"{name}'s gradient", ours, portable, noise, may_overflow)
 
 
 class KernelRefused(RuntimeError):
@@ -43,13 +81,6 @@ class KernelRefused(RuntimeError):
 def known_failure(spec: KernelSpec) -> Obstacle | None:
     reason = _failures.get(render_source(spec))
     return None if reason is None else Obstacle("trial", reason, _WAY_OUT)
-
-
-def noise_of_gradients(qkv: Sequence[Tensor], upstream: Upstream) -> tuple[float, float, float]:
-    tensors = (*qkv, upstream.grad_out, upstream.grad_lse)
-    query, key, value, grad_out, grad_lse = (_largest(tensor) for tensor in tensors)
-    of_scores = 1e-3 * (grad_out * value + grad_lse)
-    return of_scores * key, of_scores * query, 1e-3 * grad_out
 
 
 def _largest(tensor: Tensor) -> float:
@@ -66,14 +97,15 @@ def serve(
 ) -> bool:
     """Whether the results may be used. If not, the caller takes `portable`.
 
-    While `signal` is all zeros, as in a warm-up, a comparison shows too little to count.
+    A comparison does not count while `signal` is all zeros, as in a warm-up, or is not finite.
     """
-    new = [identity for each in launches if (identity := each.identity) not in _compared]
+    new = [each.identity for each in launches if _comparisons[each.identity] < _MOST_COMPARISONS]
     spec, is_forced = launches[0].spec, requested == TRITON
     if new and is_capturing() and not is_forced:
         warn_once(
             f"{op}: not taking triton in this aclgraph, because its kernel has not been compared "
-            "with portable. Run the call on real values before the capture, or force the route."
+            "with portable. Run the call on real values before the capture. If you did, eager "
+            "chose another kernel by what it read of the mask or the lengths: force the route."
         )
         return False
     programs = torch.get_device_module("npu").get_device_properties(signal.device).cube_core_num
@@ -88,19 +120,20 @@ def serve(
     if not new or is_capturing():
         return True
     with torch.autocast(signal.device.type, enabled=False):
-        parts = corners()
-    for name, ours, right, noise in parts:
+        parts, is_finite = corners(), bool(signal.isfinite().all())
+    for name, ours, right, noise, may_overflow in parts:
+        ours, right = ours.cpu().float(), right.cpu().float()
         # A NaN in a hidden value reaches `portable` through a weight of 0, and may be skipped here.
-        ours, right, is_half = ours.cpu().float(), right.cpu().float(), ours.dtype is torch.float16
         counts = ~right.isnan() & (right != torch.inf)
-        if is_half and "gradient" in name and not ours[counts].isfinite().all():
+        if (may_overflow or not is_finite) and (ours.isfinite() < right.isfinite()).any():
             return False  # A GradScaler's first steps overflow float16, which is no fault of ours.
-        allowed = _TOLERANCE * max(_largest(right), noise)
+        allowed = _TOLERANCE * _largest(right) + noise
         if not torch.allclose(ours[counts], right[counts], rtol=0, atol=allowed):
             reason = f"on this device the {name} of its kernel differs from portable's"
             return _step_aside(op, spec, is_forced, reason)
-    if signal.any():
-        _compared.update(new)
+    if is_finite and signal.any():
+        shows_much = all(_largest(part.portable) > part.noise for part in parts)
+        _comparisons.update(dict.fromkeys(new, _MOST_COMPARISONS if shows_much else 1))
     return True
 
 

@@ -9,7 +9,7 @@ from torch_npu_ext.meta.attention.block_lists import PARTIAL, BlockLists
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.hints import Hints
 from torch_npu_ext.meta.attention.routes import PORTABLE, ROW_MAX, TRITON, Obstacle, Route
-from torch_npu_ext.mods.bands import Band
+from torch_npu_ext.mods.positions import enclosing_band
 from torch_npu_ext.npu.budget import budget_bytes
 from torch_npu_ext.npu.generated import faults, first_use, planning
 from torch_npu_ext.npu.generated.first_use import Corner
@@ -61,7 +61,7 @@ def _walk(job: NpuJob) -> walks.Walk:
         touched = occupancy(job, may_scan=grid.queries * grid.keys >= _WORTH_A_SCAN)
         if touched is not None:
             return walks.along_lists(BlockMap(grid, touched[:, None] * PARTIAL), device)
-    return walks.along_band(Band(high=0 if facts.is_causal else None), is_exact=False)
+    return walks.along_band(*enclosing_band(job.call.program, tuple(job.call.captures.ints), 0))
 
 
 def _in_range(lists: BlockLists) -> BlockLists:
@@ -77,7 +77,8 @@ def forward(job: NpuJob, plan: TritonPlan) -> Results:
 
     def corners() -> list[Corner]:
         part = _first_heads(job)
-        out, row_max, row_sum = portable.attend(part, strip := _last_rows(job))
+        strip = Strip(_last_busy(results.out, part.call.query), (Span(0, job.call.extents[3]),))
+        out, row_max, row_sum = portable.attend(part, strip)
         ours = [_cut(result, out, strip.queries) for result in results[:2]]
         lse = (row_max + row_sum.log())[..., 0]
         return [Corner("output", ours[0], out), Corner("lse", ours[1], lse)]
@@ -99,21 +100,20 @@ def backward(job: NpuJob, plan: TritonPlan, upstream: Upstream, wanted: Wanted) 
         part = _first_heads(job)
         (batches, heads, queries, keys), found = part.call.extents, []
         rows = Upstream(*(tensor[:batches, :heads] for tensor in upstream))
-        noise = first_use.noise_of_gradients(part.call.qkv, rows)
+        sizes = first_use.Sizes.of(plan.problem, upstream)
+        strips = {}
         if wanted.query:
-            strip, only = _last_rows(job), Wanted(True, False, False, ())
-            right = portable.pull_back(part, rows, only, {}, strip).query
-            ours = _cut(gradients.query, right, strip.queries)
-            found.append(Corner("query's gradient", ours, right, noise[0]))
+            span = _last_busy(upstream.grad_out, part.call.query)
+            strips[Wanted(True, False, False, ())] = span, Strip(span, (Span(0, keys),))
         if has_keys:
-            span = _last(keys)
-            strip, only = Strip(Span(0, queries), (span,)), Wanted(False, True, True, ())
-            both = portable.pull_back(part, rows, only, {}, strip)
+            span = _last_busy(gradients.value, part.call.key)
+            strips[Wanted(False, True, True, ())] = span, Strip(Span(0, queries), (span,))
+        for only, (span, strip) in strips.items():
+            right = portable.pull_back(part, rows, only, {}, strip)
             found += [
-                Corner(
-                    f"{name}'s gradient", _cut(gradients.qkv[n], both[n], span), both[n], noise[n]
-                )
-                for n, name in ((1, "key"), (2, "value"))
+                first_use.gradient_corner(n, _cut(ours, right[n], span), right[n], sizes)
+                for n, ours in enumerate(gradients.qkv)
+                if only[n]
             ]
         return found
 
@@ -122,13 +122,12 @@ def backward(job: NpuJob, plan: TritonPlan, upstream: Upstream, wanted: Wanted) 
     return passes.only_wanted(gradients, wanted)
 
 
-def _last(length: int) -> Span:
-    return Span(max(length - _CORNER, 0), min(length, _CORNER))
-
-
-def _last_rows(job: NpuJob) -> Strip:
-    _, _, queries, keys = job.call.extents
-    return Strip(_last(queries), (Span(0, keys),))
+def _last_busy(result: torch.Tensor, like: torch.Tensor) -> Span:
+    """The last rows before the padding. They see the most keys under a causal mask."""
+    is_busy = (_cut(result, like, Span(0, like.shape[2])) != 0).any(3).flatten(0, 1).any(0)
+    end = max(is_busy.cpu().nonzero().flatten().tolist(), default=like.shape[2] - 1) + 1
+    start = max(end - _CORNER, 0)
+    return Span(start, min(_CORNER, like.shape[2] - start))
 
 
 def _cut(result: torch.Tensor, like: torch.Tensor, span: Span) -> torch.Tensor:

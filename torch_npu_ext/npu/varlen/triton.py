@@ -9,13 +9,12 @@ from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
 from torch_npu_ext.meta.attention.routes import ROW_MAX, TRITON, Obstacle, Route
 from torch_npu_ext.meta.attention.varlen import as_one_entry
-from torch_npu_ext.mods.bands import Band
-from torch_npu_ext.mods.positions import faults_placed_by
+from torch_npu_ext.mods.positions import enclosing_band, faults_placed_by
 from torch_npu_ext.mods.ranges import Range
 from torch_npu_ext.npu.generated import faults, first_use, planning
 from torch_npu_ext.npu.generated.first_use import Corner
 from torch_npu_ext.npu.generated.planning import TritonPlan
-from torch_npu_ext.npu.varlen.job import MOST_DECODED, RaggedJob
+from torch_npu_ext.npu.varlen.job import RaggedJob
 from torch_npu_ext.npu.varlen.padded import PORTABLE_ROUTE
 from torch_npu_ext.triton import passes, walks
 from torch_npu_ext.triton.spec import LARGEST_TILE, SMALLEST_TILE, largest_tile_in
@@ -29,15 +28,14 @@ def plan(job: RaggedJob) -> TritonPlan | Obstacle:
         args.qkv,
         job.program,
         args.captures,
-        _indices(job),
+        indices := _indices(job),
         lambda graph: job.memo_of_mod(graph, args.captures, ()),
     )
     if isinstance(spec, Obstacle):
         return spec
     values: dict[str, Any] = {name: t.contiguous() for name, t in args.index_tensors.items()}
-    sequences, most_queries = job.sizes.sequences, min(args.longest[0], job.sizes.tokens)
-    values |= {"sequences": sequences, "batches": sequences + 1}
-    values |= {"most_queries": most_queries, "most_keys": job.most_keys}
+    sequences = job.sizes.sequences
+    values |= {"sequences": sequences, "batches": sequences + 1, "most_keys": job.most_keys}
     spec, keys = spec._replace(keys="packed", has_used_keys="seqused_k" in values), LARGEST_TILE
     qkv = [as_one_entry(args.query)]
     if args.block_table is None:
@@ -50,8 +48,8 @@ def plan(job: RaggedJob) -> TritonPlan | Obstacle:
         spec = spec._replace(keys="pages" if has_tiles else "small_pages")
         keys = largest_tile_in(page_size) if has_tiles else keys
         qkv += [cache.transpose(1, 2) for cache in args.qkv[1:]]
-    walk = walks.along_band(job.band or Band(), is_exact=job.band is not None)
-    tile = (SMALLEST_TILE if most_queries <= MOST_DECODED else LARGEST_TILE, keys)
+    walk = walks.along_band(*enclosing_band(job.program, tuple(args.ints), indices[2][0]))
+    tile = (SMALLEST_TILE if job.is_decoding else LARGEST_TILE, keys)
     problem = passes.Problem(spec, qkv, args.captures, job.scale, walk, tile, values)
     return first_use.known_failure(spec) or TritonPlan(problem)
 
@@ -108,10 +106,10 @@ def backward(job: RaggedJob, plan: TritonPlan, upstream: Upstream, wanted: Wante
     def corners() -> list[Corner]:
         part, rows, keys = _first_sequences(job)
         right = portable_backward(part, None, upstream, made)
-        noise = first_use.noise_of_gradients(job.args.qkv, upstream)
+        sizes = first_use.Sizes.of(plan.problem, upstream)
         return [
-            Corner(f"{name}'s gradient", gradients.qkv[n][:end], right[n][:end], noise[n])
-            for n, (name, end) in enumerate((("query", rows), ("key", keys), ("value", keys)))
+            first_use.gradient_corner(n, gradients.qkv[n][:end], right[n][:end], sizes)
+            for n, end in enumerate((rows, keys, keys))
             if made[n]
         ]
 
