@@ -54,5 +54,6 @@ EXTRA_CLAUSES = {
     "AttentionWorkerCombine": ".ATTR(need_schedule, Int, 0)",
     "FlashAttentionScore": ".ATTR(pse_type, Int, 1)",
     "FlashAttentionScoreGrad": ".ATTR(pse_type, Int, 1)",
+    "MoeFinalizeRoutingV2": ".ATTR(k, Int, 1)",  # the quote spells it K
     "TopKV2": ".ATTR(sort_policy, Int, 1)",  # the one value that the wrapper sets
 }

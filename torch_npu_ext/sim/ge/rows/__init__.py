@@ -6,6 +6,7 @@ from torch_npu_ext.sim.ge.rows import (  # noqa: F401
     creation,
     elementwise,
     indexing,
+    language,
     losses,
     matmul,
     normalization,
