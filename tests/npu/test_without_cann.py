@@ -8,7 +8,7 @@ from harness import ROOT, run, run_python
 pytestmark = [pytest.mark.simulator, pytest.mark.processes]
 # The simulator of this process has switched the autoload off, and a user's shell has not.
 AS_IN_A_SHELL = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
-ONLY_FOR_NPU = ("torchair_graph", "train_packed")
+ONLY_FOR_NPU = ("torchair_graph", "train_distributed", "train_packed")
 EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in ONLY_FOR_NPU)
 
 

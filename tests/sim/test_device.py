@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torch_npu_ext import sim
+from torch_npu_ext.compat.torch_import import TORCH
 
 
 def test_views_share_the_memory_of_their_base(npu):
@@ -184,13 +185,25 @@ def test_ops_run_after_a_graph_break(npu):
     assert branch(torch.ones(2, device=npu)).tolist() == [2, 2]
 
 
+def in_data_parallel():
+    torch.nn.DataParallel(torch.nn.Linear(2, 2).npu(), [0, 1])(torch.ones(4, 2).npu())
+
+
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     ("action", "name"),
     [
-        (torch.npu.init_dump, "aclmdlInitDump"),
-        (lambda: torch.ones(1, device="npu:1"), "one device, npu:0"),
-        (lambda: torch_npu.npu_swiglu(torch.ones(2, 2).npu()), "npu::npu_swiglu"),
+        (torch.npu.init_dump, "dumping the data of operators"),
+        (torch.npu.utilization, "the utilisation of a device"),
+        (lambda: torch.ones(1, device="npu:8"), "has no npu:8. This process sees 8 of its 8 cards"),
+        (lambda: torch_npu.fast_gelu(torch.ones(2).npu()), "fast_gelu. You can add it with"),
+        (lambda: torch.ones(2).npu().untyped_storage()._share_npu_(), "between processes"),
+        (
+            lambda: torch_npu.npu_dropout_gen_mask([8], 0.5, device="npu"),
+            "operator .*DropOutGenMask",
+        ),
+        # Older releases of torch_npu leave DataParallel to CUDA.
+        *[(in_data_parallel, "DataParallel. Use DistributedDataParallel")] * (TORCH >= (2, 13)),
         (lambda: torch.nn.GRU(4, 4).npu()(torch.ones(2, 1, 4).npu()), "_thnn_fused_gru_cell"),
         *[(lambda: torch.ones(2).npu().to_sparse(), "aten::_to_sparse")] * (not IS_FIRST_TORCH_NPU),
     ],

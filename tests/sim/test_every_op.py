@@ -92,10 +92,10 @@ def test_each_op_without_a_simulation_raises_and_names_itself(npu):
         and op.name() not in simulated
         and op._schema.name not in dispatch.KEPT
     ]
-    assert len(refused) > (380 if IS_FIRST_TORCH_NPU else 400)
+    assert len(refused) > (361 if IS_FIRST_TORCH_NPU else 381)
     device_key = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
     for op in refused:
-        with pytest.raises(NotImplementedError, match=f"operator {re.escape(op.name())}\\.$"):
+        with pytest.raises(NotImplementedError, match=f"operator {re.escape(op.name())}\\. You"):
             op.redispatch(device_key, **moved(arguments_for(op, *ATTEMPTS[0]), npu))
 
 

@@ -167,9 +167,9 @@ def test_the_rest_of_the_engine_raises(npu, tmp_path):
     layer, x = torch.nn.Linear(2, 2).to(npu), torch.ones(1, 2, device=npu)
     with pytest.raises(NotImplementedError, match=r"AOE.* is not simulated"):
         _backend.TorchNpuGraph().auto_tune([x])
-    with pytest.raises(RuntimeError, match="does not simulate the CANN function ge::"):
+    with pytest.raises(RuntimeError, match="does not simulate GE outside"):
         torchair.dynamo_export(x, model=layer, export_path=str(tmp_path))
-    with pytest.raises(RuntimeError, match="does not simulate the CANN function acltdt"):
+    with pytest.raises(RuntimeError, match="does not simulate printing from the device"):
         _backend.init_device_stdout_channel()
 
 

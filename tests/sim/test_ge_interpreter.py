@@ -322,8 +322,9 @@ def launched(counted):
 
 
 def test_every_row_has_a_case():
-    # The vendor's fused ops have test files of their own.
-    ordinary = {op for op, entry in ROWS.items() if not entry.compute.__module__.endswith("vendor")}
+    # The vendor's fused ops and the collectives have test files of their own.
+    own_files = ("vendor", "language", "communication")
+    ordinary = {op for op, each in ROWS.items() if not each.compute.__module__.endswith(own_files)}
     assert ordinary == op_types(CONVERTED, BUILT, RANDOM)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from harness import run_python
 
 from torch_npu_ext import sim
 
@@ -41,3 +42,18 @@ def test_a_cpu_tensor_and_an_access_outside_the_arguments_are_refused(npu):
         quotients[(1,)](torch.ones(2, dtype=torch.int32), 1)
     with pytest.raises(triton.TritonError, match="outside the tensors that it got"):
         quotients[(1,)](torch.ones(2, dtype=torch.int32, device=npu)[:1], 1)
+
+
+@pytest.mark.processes
+def test_triton_that_was_imported_too_early_is_named(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    code = """
+        import triton
+        import torch_npu_ext as ext
+        from torch_npu_ext import sim
+        sim.enable()
+        import torch
+        x = torch.ones(1, 1, 8, 16, device="npu")
+        ext.flex_attention(x, x, x, kernel_options={"route": "triton"})
+    """
+    assert "Triton was imported before the simulator started" in run_python(code, status=1).stderr

@@ -14,7 +14,7 @@ import torch_npu._afd
 import torchair
 
 from torch_npu_ext.sim.memory import device_bytes
-from torch_npu_ext.sim.vendor import schedule_context
+from torch_npu_ext.sim.vendor import waiting as vendors_wait
 
 ops = torch.ops.npu
 A, M, BS, S, H = 4, 3, 2, 3, 32
@@ -215,7 +215,9 @@ def test_a_functional_scheduler_polls_a_copy_and_misses_a_stop(attention, monkey
         polling.set()
         time.sleep(seconds)
 
-    monkeypatch.setattr(schedule_context, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(
+        vendors_wait, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic)
+    )
     waiting = started(lambda: ops.attention_worker_scheduler(attention.context))
     assert polling.wait(GIVE_UP_S)
     before = raw(attention.context)

@@ -20,7 +20,8 @@ from torch_npu_ext.sim.memory import host_arithmetic
 
 _Notice = enum.IntEnum(
     "_Notice",
-    "BEGIN END REPLAY DESTROY GROUP_BEGIN GROUP_END UPDATE_BEGIN UPDATE_END COPY SET WAIT WRITE",
+    "BEGIN END REPLAY DESTROY GROUP_BEGIN GROUP_END UPDATE_BEGIN UPDATE_END "
+    "COPY SET WAIT WRITE JOB",
     start=0,
 )
 
@@ -131,6 +132,11 @@ class _Device:
         else:
             task.run()
             self._resume()
+
+    def job(self, model: int, index: int, _: int) -> None:
+        """Unlike a kernel, a collective does not run during the capture."""
+        place = ctypes.c_uint64(model), ctypes.c_uint64(index)
+        self._open().add(Task("collective", lambda: cann.check(cann.runtime().sim_run_job(*place))))
 
     def replay(self, model: int, *_: int) -> None:
         counting.count_graph_run()

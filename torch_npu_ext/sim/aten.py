@@ -78,7 +78,7 @@ def _device_randomness(arguments: dict[str, Any]) -> Iterator[None]:
     """Draws from the device's seed and offset, and leaves the CPU's generator as it was."""
     npu = torch.get_device_module("npu")
     npu.init()
-    source = arguments.get("generator") or npu.default_generators[0]
+    source = arguments.get("generator") or npu.default_generators[npu.current_device()]
     if source.device.type != "npu":
         raise RuntimeError(
             f"Expected a 'npu' device type for generator but found '{source.device.type}'"

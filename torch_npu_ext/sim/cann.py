@@ -10,11 +10,16 @@ from pathlib import Path
 
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.toolchain import host_toolchain
+from torch_npu_ext.sim import missing
 
+_HEADERS = (
+    *("status.h", "devices.h", "streams.h", "memory.h", "options.h", "aclgraph.h"),
+    *("single_ops.h", "links.h", "reductions.h", "communicators.h", "collectives.h"),
+)
 _RUNTIME = "libascendcl.so"
 _OTHER_LIBRARIES = (
     *("libhccl.so", "libacl_op_compiler.so", "libacl_tdt_channel.so", "libge_runner.so"),
-    *("libgraph.so", "libfmk_parser.so", "libascend_protobuf.so"),
+    *("libgraph.so", "libfmk_parser.so", "libascend_protobuf.so", "libhcomm.so"),
 )
 # CANN's C functions, its `ge` namespace, and the bounds-checked string functions that it brings.
 _CANN_SYMBOL = re.compile(r"(?:acl|Hccl|Msprof|rt[A-Z]|_ZNK?2ge)\w*|[a-z]+_s")
@@ -42,15 +47,25 @@ def _load(soname: str, source: str, *flags: str) -> ctypes.CDLL:
 @functools.cache
 def runtime() -> ctypes.CDLL:
     """Loads all the stand-ins, and returns the one that holds every function."""
-    headers = (Path(__file__).parent / "csrc" / name for name in ("runtime.h", "aclgraph.h"))
-    simulated = "".join(header.read_text() for header in headers)
-    refused = sorted(imported_symbols() - set(_DEFINED.findall(simulated)))
-    refusals = "".join(f'EXPORT void {name}() {{ refuse("{name}"); }}\n' for name in refused)
-    library = _load(_RUNTIME, simulated + refusals, "-fexceptions", "-frtti")
+    simulated = "".join((Path(__file__).parent / "csrc" / name).read_text() for name in _HEADERS)
+    refused = sorted((imported_symbols() | missing.LOOKED_UP) - set(_DEFINED.findall(simulated)))
+    refusals = "".join(
+        f'EXPORT void {name}() {{ refuse("{missing.feature_of(name)}"); }}\n' for name in refused
+    )
+    library = _load(_RUNTIME, simulated + refusals, "-O1", "-fexceptions", "-frtti")
     for soname in _OTHER_LIBRARIES:
         # These are empty. As ELF filters, they pass each lookup on to the runtime.
         _load(soname, "", f"-Wl,--auxiliary,{_RUNTIME}")
     library.sim_is_device_memory.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
     library.sim_is_device_memory.restype = ctypes.c_bool
     library.sim_host_reads.restype = ctypes.c_int64
+    library.sim_op_timeout_s.restype = ctypes.c_double
+    library.sim_window.restype = ctypes.c_size_t
+    library.aclGetRecentErrMsg.restype = ctypes.c_char_p
     return library
+
+
+def check(status: int) -> None:
+    """Raises what the function that returned `status` has left as its reason."""
+    if status:
+        raise RuntimeError(runtime().aclGetRecentErrMsg().decode(errors="replace"))

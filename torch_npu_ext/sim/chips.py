@@ -11,6 +11,7 @@ class Chip(NamedTuple):
     cann: str
     has_attention_v3: bool = True
     has_slow_int64: bool = True  # fmod, pow and the shifts then run on the device's CPU
+    has_afd_sends: bool = False
 
     @property
     def decodes_with_shared_mask(self) -> bool:
@@ -20,7 +21,7 @@ class Chip(NamedTuple):
 
 CHIPS = {
     "910B": Chip(soc_name="Ascend910B3", cann="8.5.0"),
-    "A3": Chip(soc_name="Ascend910_9382", cann="9.0.0"),
+    "A3": Chip(soc_name="Ascend910_9382", cann="9.0.0", has_afd_sends=True),
     "950": Chip(
         soc_name="Ascend950PR_9579", cann="9.0.0", has_attention_v3=False, has_slow_int64=False
     ),

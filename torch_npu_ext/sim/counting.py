@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from torch_npu_ext.sim import cann, state
+from torch_npu_ext.sim import cann, hccl, state
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +25,8 @@ class Counters:
     graph_runs: int = 0
     queue_waits: int = 0
     ai_cpu_launches: int = 0
+    collectives: Counter[str] = dataclasses.field(default_factory=Counter)
+    collective_bytes: Counter[str] = dataclasses.field(default_factory=Counter)
 
 
 _SLOW_IN_INT64 = frozenset(
@@ -39,10 +41,11 @@ _is_paused = contextvars.ContextVar("is_paused", default=False)
 
 @contextlib.contextmanager
 def counters() -> Iterator[Counters]:
-    """Counts launches by op, host reads, peak device bytes and score pairs. Blocks may nest."""
+    """Counts launches, collectives, host reads, peak bytes and more. Blocks may nest."""
     if not state.is_enabled:
         raise RuntimeError("sim.counters() only counts on the simulator. Call sim.enable() first.")
     counted, copies_before = Counters(), cann.runtime().sim_host_reads()
+    calls_before, bytes_before = hccl.traffic()
     with _lock:
         _open[counted] = _allocated_bytes()
     try:
@@ -52,6 +55,8 @@ def counters() -> Iterator[Counters]:
         with _lock:
             del _open[counted]
         counted.host_reads += cann.runtime().sim_host_reads() - copies_before
+        calls, sizes = hccl.traffic()
+        counted.collectives, counted.collective_bytes = calls - calls_before, sizes - bytes_before
 
 
 def _allocated_bytes() -> int:

@@ -16,7 +16,7 @@ import wrapt
 from torch import Tensor
 
 from torch_npu_ext.compat.tracing import never_compiled
-from torch_npu_ext.sim import aclgraph, counting
+from torch_npu_ext.sim import aclgraph, counting, devices
 from torch_npu_ext.sim.memory import host_arithmetic, on_host
 
 
@@ -52,9 +52,17 @@ class _Interpreter:
     @never_compiled
     def _launch(self, run: Any, executor: Any, args: Any, kwargs: Any) -> None:
         name, recording = f"triton::{executor.fn.__name__}", aclgraph.recording()
+        # Triton chose for its own helpers, such as this one, when it was imported.
+        if not isinstance(self._tl.zeros, self._module.InterpretedFunction):
+            raise RuntimeError(
+                f"{name} cannot be interpreted, because Triton was imported before the simulator "
+                "started. Call sim.enable() first, or use `npu-ext sim`."
+            )
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         if strays := {str(tensor.device) for tensor in tensors if tensor.device.type != "npu"}:
             raise ValueError(f"{name} runs on npu, but got a tensor on {', '.join(strays)}.")
+        devices.require_current(name, tensors)
+        devices.catch_up()
         with host_arithmetic():
             args = [_lowered(each) for each in args]
             kwargs = {key: _lowered(each) for key, each in kwargs.items()}

@@ -1,7 +1,7 @@
 """Runs a function of CPU tensors as a kernel of the simulated device."""
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from torch_npu_ext.compat.dispatcher import tree_flatten
 from torch_npu_ext.compat.tracing import never_compiled
-from torch_npu_ext.sim import aclgraph, counting
+from torch_npu_ext.sim import aclgraph, counting, devices
 from torch_npu_ext.sim.aclgraph import Recording, Task
 from torch_npu_ext.sim.memory import host_arithmetic, host_storage, on_host, to_device
+
+_ACROSS_DEVICES = frozenset({"aten::copy_", "aten::_foreach_copy_"})
 
 
 class Kernel:
@@ -33,6 +35,22 @@ class Kernel:
 
     @never_compiled  # Dynamo watches every Python frame that runs after a graph break
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with devices.chosen(self._device_of([*args, *kwargs.values()])):
+            devices.catch_up()
+            return self._launch(args, kwargs)
+
+    def _device_of(self, values: list[Any]) -> int | None:
+        """The index of the device that runs the op. None stands for the current one."""
+        with torch._C.DisableTorchFunction():
+            found = list(dict.fromkeys(_npu_indices(values)))
+        if len(found) > 1 and self.op._schema.name not in _ACROSS_DEVICES:
+            raise _on_two_devices(f"npu:{found[0]}", f"npu:{found[1]}", self.op.name())
+        for source in found[1:]:
+            devices.catch_up(source)
+        asked = (value.index for value in values if isinstance(value, torch.device))
+        return next(asked, found[0] if found else None)
+
+    def _launch(self, args: Any, kwargs: Any) -> Any:
         schema, recording = self.op._schema, aclgraph.recording() if self.is_launch else None
         with host_arithmetic(), counting.paused() if recording else contextlib.nullcontext():
             call = _Call(self.op.name(), recording)
@@ -79,6 +97,21 @@ class Kernel:
         return Task(call.name, run)
 
 
+def _npu_indices(values: Any) -> Iterator[int]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _npu_indices(value)
+        elif isinstance(value, Tensor) and value.device.type == "npu":
+            yield value.device.index
+
+
+def _on_two_devices(first: str, second: object, where: str) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{first} and {second}! ({where})"
+    )
+
+
 class _Call:
     """The tensors of one launch, on both sides."""
 
@@ -94,8 +127,6 @@ class _Call:
         if isinstance(value, (list, tuple)):
             return [self.lower(parameter, entry, may_be_on_host) for entry in value]
         if isinstance(value, torch.device):
-            if value.index:
-                raise RuntimeError(f"The simulated Ascend has one device, npu:0, and no {value}.")
             return torch.device("cpu")
         if not isinstance(value, Tensor):
             return value
@@ -108,10 +139,8 @@ class _Call:
                 if parameter.is_write:
                     counting.count_host_read()
                 return value
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"npu:0 and {value.device}! (`{parameter.name}` of {self.name})"
-            )
+            where = f"`{parameter.name}` of {self.name}"
+            raise _on_two_devices(f"npu:{devices.current()}", value.device, where)
         if may_be_on_host and parameter.name.startswith("actual_seq_"):
             raise RuntimeError(
                 f"{self.name}: {parameter.name} is on the device. Pass a CPU tensor."

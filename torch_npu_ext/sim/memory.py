@@ -49,7 +49,7 @@ def on_host(tensor: Tensor, storage: torch.UntypedStorage | None = None) -> Tens
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """A copy with the strides that `clone` would give. It counts as no launch."""
+    """A copy on the current device, with the strides that `clone` gives. It is no launch."""
     strides = tensor.stride()
     if not tensor.is_contiguous():
         strides = torch.empty_like(tensor, device="meta").stride()

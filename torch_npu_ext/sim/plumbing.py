@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu_ext.sim import sync_batch_norm
+
 _aten = torch.ops.aten
 
 
@@ -66,6 +68,7 @@ def _histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
+    **sync_batch_norm.KERNELS,
     "aten::histc": _histc,
     "aten::matmul_backward": _matmul_backward,
     "npu::_npu_dtype_cast": _cast,

@@ -89,6 +89,7 @@ def enable() -> None:
         state.chip = chips.CHIPS[chips.requested_name()]
         cann.runtime().sim_set_chip(state.chip.soc_name.encode(), state.chip.cann.encode())
         aclgraph.install()
+        interpreter.install()  # Before torch_npu, whose older releases import Triton.
         # With the queue on, torch_npu's own copies would run on another thread, after our kernels.
         os.environ["TASK_QUEUE_ENABLE"] = "0"
         # Otherwise a child process, such as a compile worker, would die in `import torch`.
@@ -103,7 +104,6 @@ def enable() -> None:
         counting.watch_stream_handles()
         engine.install()
         inductor.install()
-        interpreter.install()
         state.is_enabled = True
         if _UNDER_COMMAND not in os.environ:
             print(NOTICE, file=sys.stderr)

@@ -4,6 +4,7 @@
 EXPORT void sim_listen(Listener listener) { capture.listener = listener; }
 EXPORT Status sim_fail(const char* message) { return fail(kInvalidArgument, message); }
 EXPORT void sim_set_replay_stopped(bool is_stopped) { capture.replay_is_stopped = is_stopped; }
+EXPORT Status sim_run_job(uint64_t model, uint64_t index) { return capture.jobs.at(model).at(index)(); }
 
 EXPORT Status aclmdlRICaptureBegin(Stream* stream, int mode) {
   if (capture.model) return fail(kInvalidArgument, "The simulated Ascend captures one aclgraph at a time.");
@@ -25,9 +26,14 @@ EXPORT Status aclmdlRICaptureThreadExchangeMode(int* mode) {
   return kSuccess;
 }
 EXPORT Status aclmdlRIExecuteAsync(uint64_t model, Stream* stream) {
-  return is_captured(stream) ? fail(kNotInCapture, "An aclgraph cannot be replayed in a capture.") : tell(kReplay, model);
+  if (is_captured(stream)) return fail(kNotInCapture, "An aclgraph cannot be replayed in a capture.");
+  const Status failed = sim_catch_up(stream);
+  return failed ? failed : tell(kReplay, model);
 }
-EXPORT Status aclmdlRIDestroy(uint64_t model) { return tell(kDestroy, model); }
+EXPORT Status aclmdlRIDestroy(uint64_t model) {
+  capture.jobs.erase(model);
+  return tell(kDestroy, model);
+}
 EXPORT Status aclmdlRIGetId(uint64_t model, uint32_t* id) { return answer(id, model); }
 
 EXPORT Status aclmdlRICaptureTaskGrpBegin(Stream* stream) {
@@ -41,7 +47,7 @@ EXPORT Status aclmdlRICaptureTaskUpdateEnd(Stream*) { return tell(kUpdateEnd); }
 
 // torch_npu's ExternalEvent is made of these two.
 EXPORT Status aclrtValueWait(void* address, uint64_t value, uint32_t comparison, Stream* stream) {
-  if (comparison != /* equal */ 1) refuse("aclrtValueWait, for this comparison");
+  if (comparison != /* equal */ 1) refuse("a wait for a value by anything but equality");
   return tell(kWait, number(address), value, is_captured(stream));
 }
 EXPORT Status aclrtValueWrite(void* address, uint64_t value, uint32_t, Stream* stream) {

@@ -30,6 +30,11 @@ EXTRA_DTYPES: dict[torch.dtype, dict[str, str]] = {
         "BNInferGrad": "grads x_backprop",
         "BNTrainingUpdateGrad": "grads x",
         "BNTrainingReduceGrad": "grads x y",
+        **dict.fromkeys(("HcomAllReduce", "HcomAllGather", "HcomReduceScatter"), "x y"),
+        **dict.fromkeys(("HcomBroadcast", "HcomAllToAll", "HcomReduceScatterV"), "x y"),
+        "HcomSend": "x",
+        "HcomReceive": "y",
+        "HcomAllToAllV": "send_data recv_data",
     },
     # Attention masks are cut to triangles, indexed and transposed, but BasicType has no bool.
     torch.bool: {

@@ -19,6 +19,7 @@ _WRAPPER_MODULES = (
 )
 # The quotes are edited by hand and their brackets vary, so a clause runs up to the next one.
 _CLAUSE = re.compile(r"\.([A-Z_]+)\(\s*(\w+)\s*,?(.*?)\)\s*(?=\.[A-Z_]+\(|\Z)", re.DOTALL)
+_added: dict[str, str] = {}
 
 
 class Port(NamedTuple):
@@ -52,9 +53,18 @@ def _quotes() -> dict[str, str]:
     return quotes
 
 
+def add_definition(op_type: str, text: str) -> None:
+    """`text` is the op's REG_OP, as in its header."""
+    found = re.search(rf"REG_OP\({re.escape(op_type)}\)(.*?)(?:\.OP_END_\w+\(|\Z)", text, re.DOTALL)
+    if found is None:
+        raise ValueError(f"The definition of the GE op {op_type} lacks REG_OP({op_type}).")
+    _added[op_type] = found[1]
+    find_definition.cache_clear()
+
+
 @functools.cache
 def find_definition(op_type: str) -> Definition | None:
-    quote = _quotes().get(op_type)
+    quote = _added.get(op_type) or _quotes().get(op_type)
     if quote is None:
         return None
     clauses = _CLAUSE.findall(quote.replace("\\n", "") + EXTRA_CLAUSES.get(op_type, ""))

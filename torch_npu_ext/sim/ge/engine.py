@@ -15,6 +15,7 @@ from torch_npu_ext.sim.ge.graph import read_graph
 from torch_npu_ext.sim.ge.program import Program
 
 _Pairs = list[tuple[str, str]]
+_STABLE_SORT = "3"  # topology_sorting_strategy="StableRDFS"
 
 
 def install() -> None:
@@ -45,6 +46,7 @@ def _refusal(feature: str) -> Callable[..., NoReturn]:
 
 def _load(self: Any, ge_graph: Any, options: dict[str, str] | None = None) -> None:
     self._loaded = read_graph(ge_graph)
+    self._keeps_listing_order = (options or {}).get("ge.topoSortingMode") == _STABLE_SORT
     self._program = None
 
 
@@ -53,7 +55,7 @@ def _compile(self: Any) -> None:
         raise RuntimeError("A GE graph must be loaded before it is compiled.")
     if self._program is None:
         dump.offer(self._loaded)  # first, so that a graph that is refused can be read
-        self._program = Program(self._loaded)
+        self._program = Program(self._loaded, self._keeps_listing_order)
         counting.count_graph_compiled()
 
 

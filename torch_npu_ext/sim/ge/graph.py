@@ -53,6 +53,7 @@ class Node(NamedTuple):
     after: list[str]  # control edges
     outputs: list[str]
     attributes: dict[str, Value]
+    is_kept: bool  # even if no output needs it
 
 
 class Graph(NamedTuple):
@@ -105,7 +106,9 @@ def _read_node(op: Any) -> Node:
         # Merely reading a protobuf map makes an entry, which holds no value.
         if not name.startswith("_") and name not in _HINTS and op.attr[name].WhichOneof("value")
     }
-    return Node(op.name, op.type, inputs, after, [desc.name for desc in op.output_desc], attributes)
+    outputs = [desc.name for desc in op.output_desc]
+    is_kept = "_force_skip_prune" in op.attr and op.attr["_force_skip_prune"].b
+    return Node(op.name, op.type, inputs, after, outputs, attributes, is_kept)
 
 
 def _read_value(attribute: Any) -> Value:

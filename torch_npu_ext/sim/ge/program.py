@@ -1,5 +1,6 @@
 """Compiles a GE graph to a list of steps, and runs them on the host."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_npu_ext.sim import counting, memory
+from torch_npu_ext.sim import counting, devices, memory, missing
 from torch_npu_ext.sim.ge import rows  # noqa: F401 (fills the table)
 from torch_npu_ext.sim.ge.dtypes import torch_dtype
 from torch_npu_ext.sim.ge.graph import Declared, Edge, Graph, Node, describe
@@ -19,13 +20,17 @@ _STRUCTURE = frozenset({"Data", "RefData", "Const", "ConstPlaceHolder", "NoOp", 
 
 
 class Program:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, keeps_listing_order: bool = False) -> None:
         self._graph = graph
         self._label = f"GE graph {graph.name}"
-        nodes = self._schedule()
-        if missing := sorted({node.op_type for node in nodes} - _STRUCTURE - ROWS.keys()):
+        nodes = self._schedule([node for node in graph.nodes.values() if node.is_kept])
+        if keeps_listing_order:
+            needed = {node.name for node in nodes} - {graph.sink.name}
+            nodes = self._schedule([node for node in graph.nodes.values() if node.name in needed])
+        if absent := sorted({node.op_type for node in nodes} - _STRUCTURE - ROWS.keys()):
             raise NotImplementedError(
-                f"{self._label} uses ops that the simulator does not have: {', '.join(missing)}."
+                f"{self._label} uses ops that the simulator does not have: {', '.join(absent)}. "
+                f"{missing.ADD_IT}"
             )
         self._steps = [Step(node) for node in nodes if node.op_type not in _STRUCTURE]
         self._constants = {
@@ -44,19 +49,22 @@ class Program:
                 f"{self._label} has {len(self._results)} outputs, but {len(assigned)} are assigned."
             )
         with memory.host_arithmetic():
+            devices.require_current(self._label, inputs)
+            devices.catch_up()
             values = self._bind_sources(inputs)
             counting.count_graph_run()
             self._execute(values)
             return self._deliver(values, assigned or [None] * len(self._results))
 
-    def _schedule(self) -> list[Node]:
-        """Orders the nodes that the outputs reach, depth first. GE prunes all the others.
+    def _schedule(self, roots: list[Node]) -> list[Node]:
+        """Orders the nodes that the roots and outputs reach, depth first. GE prunes the others.
 
         Only edges decide the order, so a graph that counts on its listing order shows it here.
         """
         order: list[Node] = []
         finished: dict[str, bool] = {self._graph.sink.name: False}
-        path = [(self._graph.sink, self._predecessors(self._graph.sink))]
+        path: list[tuple[Node, Iterator[Node]]]
+        path = [(self._graph.sink, itertools.chain(roots, self._predecessors(self._graph.sink)))]
         while path:
             node, remaining = path[-1]
             earlier = next(remaining, None)

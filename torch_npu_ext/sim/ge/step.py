@@ -23,7 +23,10 @@ class Step:
         self._label = f"GE op {node.op_type} (node {node.name})"
         definition = find_definition(node.op_type)
         if definition is None:
-            raise RuntimeError(f"{self._label}: the installed torchair has no definition of it.")
+            raise RuntimeError(
+                f"{self._label}: the installed torchair has no definition of it. Pass one to "
+                "sim.register_op."
+            )
         self._definition = definition
         self._inputs = self._bind_inputs()
         self._attributes = self._bind_attributes()
@@ -49,7 +52,7 @@ class Step:
             returned = self.row.compute(**arguments)
         except (RuntimeError, ValueError, IndexError) as error:
             raise type(error)(f"{self._label}: {error}") from error
-        results = list(_flatten(returned))
+        results = [] if returned is None else list(_flatten(returned))
         if len(results) != len(self._outputs):
             raise RuntimeError(
                 f"{self._label} gives {len(results)} outputs, but has {len(self._outputs)}."

@@ -5,7 +5,7 @@ such as `else` gains a trailing underscore). Attributes are keyword-only, with d
 An unfed optional input is None and a dynamic input is a list. A node that feeds an input, or
 changes an attribute, that its row does not name is refused.
 
-A row returns a tensor, or a tuple in the definition's order with a list for a dynamic output.
+A row returns None, a tensor, or a tuple in the definition's order with a list for a dynamic output.
 Only a ref op, whose output is named after an input, may write to that input; it then returns it.
 """
 

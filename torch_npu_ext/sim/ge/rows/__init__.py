@@ -2,6 +2,7 @@
 
 from torch_npu_ext.sim.ge.rows import (  # noqa: F401
     activations,
+    communication,
     convolution,
     creation,
     elementwise,
