@@ -33,7 +33,7 @@ def test_it_starts_only_when_asked_says_so_once_and_builds_into_the_cache(tmp_pa
     done = run_python(code, tmp_path, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path))
     assert done.stdout == "[2.0, 2.0]\n"
     assert done.stderr.count("simulated Ascend") == 1
-    assert len(list(tmp_path.glob("kernels/*.so"))) == 8
+    assert len(list(tmp_path.glob("kernels/*.so"))) == 9
 
 
 @pytest.mark.processes
@@ -64,10 +64,11 @@ def test_the_command_runs_a_module_that_imports_torchair_first(tmp_path):
         "import torchair, torch, torch.distributed as dist\n"
         "dist.init_process_group('hccl', store=dist.HashStore(), rank=0, world_size=1)\n"
         "dist.all_reduce(torch.ones(1).npu())\n"
+        "torch.npu.utilization()\n"
     )
     done = run(*COMMAND, "-m", "first", cwd=tmp_path, status=1)
-    assert "line 3" in done.stderr
-    assert "HcclGet" in done.stderr
+    assert "line 4" in done.stderr
+    assert "does not simulate the utilisation" in done.stderr
 
 
 @pytest.mark.parametrize(
