@@ -67,17 +67,22 @@ def results(rank=2, micro_batches=1, **changes):
     }
 
 
-def open_window(rank, group=None, size=WINDOW_BYTES):
+def open_window(rank, group=None):
     """As the vendor's examples do it: only with the other side. Returns its name and bytes."""
     backend = (group or dist.group.WORLD)._get_backend(torch.device("npu"))
     name = backend.get_hccl_comm_name(rank)
-    backend._window_register_and_exchange(size, [2, 3] if rank < 2 else [0, 1])
+    backend._window_register_and_exchange(WINDOW_BYTES, [2, 3] if rank < 2 else [0, 1])
     return name, backend._get_window_mem().view(torch.uint8)
+
+
+def records_in(window):
+    """A row for each of the 5 micro-batches of the 2 sessions."""
+    return window[: 4 * 2 * 5 * (2 + BATCH * SLOTS)].view(np.int32).reshape(10, -1)
 
 
 def reset(window, step):
     fresh = np.full(WINDOW_BYTES, UNWRITTEN, np.uint8)
-    records = fresh[: 4 * 2 * 5 * (2 + BATCH * SLOTS)].view(np.int32).reshape(10, -1)
+    records = records_in(fresh)
     records[:, :2], records[:, 2:] = (0, 7), EMPTY
     window.copy_(torch.from_numpy(fresh))
     torch.npu.synchronize()
@@ -102,7 +107,7 @@ def check_sends(rank, mode, send_tokens, send_results):
         meet(f"tokens {step}")
         actual = window.cpu().numpy()
         # An int8 row is followed by 128 bytes, of which only the scale's 4 mean anything.
-        ids = actual[: 4 * 2 * 5 * (2 + BATCH * SLOTS)].view(np.int32).reshape(10, -1)[:, 2:]
+        ids = records_in(actual)[:, 2:]
         surplus = 124 * int((ids != EMPTY).sum()) if options else 0
         assert actual[actual != expected[rank]].tolist() == [0x5A] * surplus
         assert rank < 2 or (ids != EMPTY).any()

@@ -22,18 +22,10 @@ pytestmark = pytest.mark.simulator
 CONFIG = afd.Config(hidden_size=HIDDEN, experts=5, top_k=2, batch_size=3, layers=2)
 
 
-def attention_to_ffn(**call):
-    afd.attention_to_ffn(**call)
-
-
-def ffn_to_attention(**call):
-    afd.ffn_to_attention(**call)
-
-
 @pytest.mark.processes
 @in_modes(NPU, GE, NPU_INDUCTOR)
 def test_the_sends_hand_every_argument_to_the_vendors_ops(mode):
-    on_server(4, check_sends, mode, attention_to_ffn, ffn_to_attention)
+    on_server(4, check_sends, mode, afd.attention_to_ffn, afd.ffn_to_attention)
 
 
 def send_twice(rank, mode):

@@ -8,7 +8,20 @@ import sys
 import pytest
 import torch
 import torch_npu
-from harness import GE, NPU, ROOT, TRITON, causal, check, in_modes, make_qkv, moved, run, run_python
+from harness import (
+    GE,
+    NPU,
+    NPU_PORTABLE,
+    ROOT,
+    TRITON,
+    causal,
+    check,
+    in_modes,
+    make_qkv,
+    moved,
+    run,
+    run_python,
+)
 from npu_server import on_server
 
 import torch_npu_ext as ext
@@ -73,7 +86,7 @@ def test_each_device_has_its_own_generator():
     assert not torch.equal(first, second)
 
 
-@in_modes(NPU, NPU._replace(route="portable"), TRITON)
+@in_modes(NPU, NPU_PORTABLE, TRITON)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_attention_runs_on_a_device_that_is_not_the_current_one(mode, dtype):
     def attend(device, *args, **kwargs):

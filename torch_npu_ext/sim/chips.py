@@ -12,6 +12,8 @@ class Chip(NamedTuple):
     has_attention_v3: bool = True
     has_slow_int64: bool = True  # fmod, pow and the shifts then run on the device's CPU
     has_afd_sends: bool = False
+    has_active_num: bool = True  # MoE routing can then make fewer copies than there are choices
+    has_plain_group_pairs: bool = True  # a group list of type 2 then needs no quantisation
 
     @property
     def decodes_with_shared_mask(self) -> bool:
@@ -23,7 +25,12 @@ CHIPS = {
     "910B": Chip(soc_name="Ascend910B3", cann="8.5.0"),
     "A3": Chip(soc_name="Ascend910_9382", cann="9.0.0", has_afd_sends=True),
     "950": Chip(
-        soc_name="Ascend950PR_9579", cann="9.0.0", has_attention_v3=False, has_slow_int64=False
+        soc_name="Ascend950PR_9579",
+        cann="9.0.0",
+        has_attention_v3=False,
+        has_slow_int64=False,
+        has_active_num=False,
+        has_plain_group_pairs=False,
     ),
 }
 DEFAULT = "910B"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.sim import cann, devices
-from torch_npu_ext.sim.memory import host_storage
+from torch_npu_ext.sim.memory import host_bytes
 
 # In the order of HCCL's enums.
 _DTYPES = (
@@ -45,8 +45,7 @@ class Communicator:
         address = ctypes.c_void_p()
         if not (size := cann.runtime().sim_window(self._handle, rank, ctypes.byref(address))):
             return None
-        storage = host_storage(address.value or 0, size)
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        return host_bytes(address.value or 0, size)
 
     def note_afd_send(self, name: str, size: int) -> None:
         cann.runtime().sim_note_afd_send(self._handle, name.encode(), ctypes.c_size_t(size))

@@ -35,6 +35,11 @@ def host_storage(address: int, size: int) -> Any:
     return torch._C._construct_storage_from_data_pointer(address, _CPU, size)
 
 
+def host_bytes(address: int, size: int) -> Tensor:
+    """The uint8 tensor at any address of this process."""
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host_storage(address, size))
+
+
 def on_host(tensor: Tensor, storage: torch.UntypedStorage | None = None) -> Tensor:
     """A CPU tensor over the same bytes. Give aliases one `storage`, so that ATen sees overlaps."""
     if storage is None:
@@ -65,4 +70,4 @@ def device_bytes(address: int, size: int) -> Tensor:
         raise RuntimeError(
             f"The simulated Ascend has no memory for the {size} bytes at address {address:#x}."
         )
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(host_storage(address, size))
+    return host_bytes(address, size)
