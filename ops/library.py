@@ -84,7 +84,8 @@ def _is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
     if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
         return False
-    return tensor.is_floating_point() and tensor.dtype is not torch.float64
+    # float8 is left alone, since the ops read it as it is and a cast would only copy it.
+    return tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
 
 
 def autocast_input(tensor: Tensor) -> Tensor:

@@ -29,8 +29,10 @@ def over_all_pairs(mod, extents, scores=None):
         return function(*leading, *map(torch.arange, extents))
 
 
-def reference(query, key, value, score_mod=None, mask_mod=None, scale=None, visible=None):
-    """The output, lse and row maxima."""
+def reference(
+    query, key, value, score_mod=None, mask_mod=None, scale=None, visible=None, dropout=1.0
+):
+    """The output, lse and row maxima. `dropout` has a factor for each weight."""
     query, key, value = query.double(), key.double(), value.double()
     key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], 1) for t in (key, value))
     scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
@@ -42,6 +44,6 @@ def reference(query, key, value, score_mod=None, mask_mod=None, scale=None, visi
         scores = scores.masked_fill(~visible, -math.inf)
     empty = (scores == -math.inf).all(-1, keepdim=True)
     safe = scores.masked_fill(empty, 0.0)
-    out = safe.softmax(-1).masked_fill(empty, 0.0) @ value
+    out = (safe.softmax(-1).masked_fill(empty, 0.0) * dropout) @ value
     lse = safe.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     return out, lse, scores.detach().amax(-1)

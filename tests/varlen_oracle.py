@@ -99,7 +99,8 @@ def paged(
     return Batch(lengths, {**arguments, "cu_seq_k": None, "seqused_k": used, "block_table": table})
 
 
-def expected(batch, score_mod=None, mask_mod=None, window_size=(-1, -1), scale=None):
+def expected(batch, score_mod=None, mask_mod=None, window_size=(-1, -1), scale=None, dropout=None):
+    """`dropout` is `[T, H, keys of the longest sequence]`, with a factor for each weight."""
     (query, _, value), (before, after) = batch.qkv, window_size
     out = torch.zeros(*query.shape[:2], value.shape[-1], dtype=torch.float64)
     lse = torch.full((query.shape[1], len(query)), -torch.inf, dtype=torch.float64)
@@ -118,7 +119,8 @@ def expected(batch, score_mod=None, mask_mod=None, window_size=(-1, -1), scale=N
             return score_mod(score, b + number, h, i + offset, j)
 
         qkv = [t.transpose(0, 1)[None] for t in (query[rows], *batch.keys_of(number))]
-        own_out, own_lse, _ = reference(*qkv, score_mod and modified, visible, scale)
+        factors = 1.0 if dropout is None else dropout[rows, :, :keys].transpose(0, 1)
+        own_out, own_lse, _ = reference(*qkv, score_mod and modified, visible, scale, None, factors)
         out[rows], lse[:, rows] = own_out[0].transpose(0, 1), own_lse[0]
     return out, lse
 

@@ -18,6 +18,7 @@ _SCHEMA_TYPE_OF: dict[Any, str] = {
     Sequence[Tensor]: "Tensor[]",
     str: "str",
     int: "int",
+    float: "float",
     Sequence[int]: "SymInt[]",
     Sequence[float]: "float[]",
     float | None: "float?",
@@ -38,6 +39,8 @@ class _FlexFields(NamedTuple):
     scale: float | None
     route: str
     hints: str = ""
+    dropout_p: float = 0.0
+    dropout_seed: Tensor | None = None
 
 
 class _VarlenFields(NamedTuple):
@@ -57,6 +60,8 @@ class _VarlenFields(NamedTuple):
     num_splits: int
     route: str
     hints: str = ""
+    dropout_p: float = 0.0
+    dropout_seed: Tensor | None = None
 
 
 class OpArguments:

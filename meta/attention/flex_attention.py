@@ -16,11 +16,14 @@ from torch_npu_ext.meta.attention.block_lists import (
     fitted_lists,
 )
 from torch_npu_ext.meta.attention.captures import checked_program
+from torch_npu_ext.meta.attention.dropout import Dropout, check_dropout
 from torch_npu_ext.meta.attention.hints import parse_hints
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPES
 
 INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_KEY_DTYPES = (*INPUT_DTYPES, *FLOAT8_DTYPES)
 UNWANTED_SHAPE = (0,)
 _EQUAL_SIZES = (
     ("batch size", 0, "key", "query"),  # This one does not hold for shared keys.
@@ -121,6 +124,7 @@ class AttentionCall(NamedTuple):
     captures: Captures
     lists: BlockLists | None
     scale: float
+    dropout: Dropout | None = None
 
     @property
     def qkv(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,10 +166,12 @@ def check_dtypes_and_devices(op: str, query: Tensor, key: Tensor, value: Tensor)
     if query.dtype not in INPUT_DTYPES:
         raise TypeError(f"{op}: query is {query.dtype}. Use float32, bfloat16, float16 or float64.")
     for name, tensor in (("key", key), ("value", value)):
-        if tensor.dtype != query.dtype:
+        is_narrower = tensor.dtype in _KEY_DTYPES and tensor.dtype.itemsize < query.dtype.itemsize
+        if tensor.dtype != query.dtype and not is_narrower:
             raise TypeError(
-                f"{op}: {name} is {tensor.dtype} but query is {query.dtype}. "
-                "Convert them to one dtype, or call under torch.autocast."
+                f"{op}: {name} is {tensor.dtype} but query is {query.dtype}. Give it the query's "
+                "dtype or a narrower one (float32, float16, bfloat16, float8_e4m3fn or "
+                "float8_e5m2), or call under torch.autocast."
             )
         check_device(op, name, tensor, "query", query)
 
@@ -208,6 +214,7 @@ def check_arguments(args: Arguments) -> Program:
 
 def checked_mods(op: str, args: Any) -> Program:
     parse_hints(args.hints)
+    check_dropout(op, args)
     program = checked_program(args.mods, args.captures, args.query.device)
     if program.score and DTYPES[program.score[-1].dtype] != compute_dtype(args.query.dtype):
         raise ValueError(
@@ -238,6 +245,7 @@ def call_of(args: Arguments, program: Program, lists: BlockLists | None) -> Atte
         captures=args.captures,
         lists=lists,
         scale=resolved_scale(args.scale, args.query.shape[3]),
+        dropout=Dropout.of(args),
     )
 
 

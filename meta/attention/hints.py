@@ -8,6 +8,7 @@ from torch_npu_ext.mods.bands import Band
 
 _FLAGS = (
     "in_graph",
+    "replayed",
     "learned",
     "ignores_row_max",
     "no_lse_grad",
@@ -29,6 +30,7 @@ class Hints(NamedTuple):
     """Travels as the words of the ops' `hints` string. docs/format.md gives their meanings."""
 
     in_graph: bool = False
+    replayed: bool = False
     learned: bool = False
     ignores_row_max: bool = False
     no_lse_grad: bool = False

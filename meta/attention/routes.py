@@ -42,7 +42,28 @@ LEARNED = Obstacle(
     reason="a captured tensor needs a gradient, which no fused kernel for the NPU gives",
     way_out="Detach the tensor if it is not being trained.",
 )
+DROPOUT = Obstacle(
+    cause="dropout",
+    reason="it has no dropout",
+    way_out="Pass dropout_p=0.",
+)
+REPLAYED_DROPOUT = Obstacle(
+    cause="replayed_dropout",
+    reason="the vendor's dropout takes its seed from the host, which an aclgraph would freeze",
+    way_out="Run this call outside the aclgraph.",
+)
+NARROW_KEYS = Obstacle(
+    cause="narrow_keys",
+    reason="it takes no keys or values in a narrower dtype than the query's",
+    way_out="Give all three one dtype.",
+)
 PYTHON_MOD = "python_mod"
+# What the route that serves every call accepts. Mods outside the closed set never reach the op:
+# portable/python/ runs them for that route.
+EVERY_FEATURE = frozenset(
+    {PYTHON_MOD, *(f.cause for f in (ROW_MAX, LEARNED, DROPOUT, REPLAYED_DROPOUT, NARROW_KEYS))}
+)
+VENDOR_FEATURES = frozenset(feature.cause for feature in (ROW_MAX, DROPOUT, NARROW_KEYS))
 
 
 def python_mod_feature(use: str) -> Obstacle:

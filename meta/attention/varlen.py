@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.meta.attention import flex_attention as flex
 from torch_npu_ext.meta.attention.arguments import VarlenArguments, is_on_npu
+from torch_npu_ext.meta.attention.dropout import Dropout
 from torch_npu_ext.meta.attention.flex_attention import (
     UNWANTED_SHAPE,
     BackwardArguments,
@@ -50,6 +51,7 @@ class VarlenJob(Protocol):
     program: Program
     sizes: Sizes
     scale: float
+    dropout: Dropout | None
 
     @property
     def lengths(self) -> Lengths:

@@ -31,14 +31,14 @@ def _getter(*kinds: str) -> Callable[[Arguments], Any]:
 
 # Between them, these three and Arguments.all_tensors read every field, whatever its type.
 _texts, _tensor_lists = _getter("str"), _getter("Tensor[]")
-_numbers = _getter(*{*Arguments.SCHEMA_TYPES.values()} - {"Tensor", "Tensor[]", "str"})
+_numbers = _getter(*{*Arguments.SCHEMA_TYPES.values()} - {"Tensor", "Tensor?", "Tensor[]", "str"})
 _dtype_and_shape = operator.attrgetter("dtype", "shape")
 
 
 def direct_forward(args: Arguments, only_out: bool) -> Sequence[Tensor] | None:
     """The op's results, or with `only_out` its first. None if the call needs the op itself."""
     tensors = args.all_tensors()
-    if not is_plain_cpu_call(tensors) or may_be_differentiated(tensors):
+    if args.dropout_p or not is_plain_cpu_call(tensors) or may_be_differentiated(tensors):
         return None
     form = form_of(args, tensors)
     if (prepared := _prepared.get(form) or _prepare(form, args)) is None:

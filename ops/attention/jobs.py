@@ -6,13 +6,22 @@ from typing import Any
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall, checked_call
 from torch_npu_ext.meta.attention.hints import Hints, parse_hints
-from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Obstacle, Route
+from torch_npu_ext.meta.attention.routes import (
+    DROPOUT,
+    LEARNED,
+    NARROW_KEYS,
+    REPLAYED_DROPOUT,
+    ROW_MAX,
+    Job,
+    Obstacle,
+    Route,
+)
 from torch_npu_ext.mods.graph import Graph
 from torch_npu_ext.npu.job import NpuJob, Remember
 from torch_npu_ext.npu.memo import Memo, memo_in_capture, memo_of
 from torch_npu_ext.npu.one_launch import OneLaunch
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing, stream_of
-from torch_npu_ext.ops.attention import trials
+from torch_npu_ext.ops.attention import dropout_trial, trials
 from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
 
 
@@ -58,8 +67,15 @@ def _remembering(args: Arguments, call: AttentionCall, hints: Hints) -> Remember
     return remember
 
 
-def features_of(hints: Hints) -> list[Obstacle]:
-    present = ((LEARNED, hints.learned), (ROW_MAX, not hints.ignores_row_max))
+def features_of(args: Any) -> list[Obstacle]:
+    hints, dtype = parse_hints(args.hints), args.query.dtype
+    present = (
+        (LEARNED, hints.learned),
+        (ROW_MAX, not hints.ignores_row_max),
+        (DROPOUT, args.dropout_p > 0),
+        (REPLAYED_DROPOUT, hints.replayed),
+        (NARROW_KEYS, args.key.dtype is not dtype or args.value.dtype is not dtype),
+    )
     return [feature for feature, is_present in present if is_present]
 
 
@@ -69,13 +85,16 @@ def choose_route(job: Job, args: Arguments) -> Choice:
         "npu" if isinstance(job, NpuJob) else args.query.device.type,
         args.route,
         is_empty=job.is_empty,
-        features=features_of(parse_hints(args.hints)),
+        features=features_of(args),
         plan=lambda route: _trusted_plan(route, job),
     )
 
 
 def _trusted_plan(route: Route, job: Job) -> Any:
     plan = route.plan(job)
+    if job.call.dropout and isinstance(job, NpuJob) and not isinstance(plan, Obstacle):
+        query, under_ge = job.call.query, job.facts.under_ge
+        plan = dropout_trial.obstacle(FLEX, route, query, under_ge, job.requested) or plan
     if isinstance(plan, OneLaunch) and isinstance(job, NpuJob):
         return trials.obstacle(route, job, plan.trials) or plan
     return plan

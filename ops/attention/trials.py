@@ -111,11 +111,11 @@ def run(name: str, device: torch.device, dtype: torch.dtype) -> Outcome:
     mods, captures = trace(score_mod, mask_mod, torch.float32, device)
     call = AttentionCall(query, key, value, parse(mods), captures, None, _DEPTH**-0.5)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        actual, expected = (_results(each, call, grad_out) for each in (route, portable.ROUTE))
+        actual, expected = (results_of(each, call, grad_out) for each in (route, portable.ROUTE))
     return list(zip(_RESULTS, actual, expected, strict=True))
 
 
-def _results(route: Route, call: AttentionCall, grad_out: Tensor) -> list[Tensor]:
+def results_of(route: Route, call: AttentionCall, grad_out: Tensor) -> list[Tensor]:
     job = NpuJob(
         target=EagerTarget(call.query.device),
         known=call,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.arguments import VarlenArguments
+from torch_npu_ext.meta.attention.flex_attention import FLOAT8_DTYPES
 from torch_npu_ext.ops.attention import converters, flops, warm_up
 from torch_npu_ext.ops.attention.jobs import for_backward
 from torch_npu_ext.ops.attention.pair import Pair
@@ -38,7 +39,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
     """Casting a cache would copy all of it, so there the query takes the cache's dtype."""
-    if key.dim() == 4:
+    if key.dim() == 4 and key.dtype not in FLOAT8_DTYPES:
         return autocast_to(key.dtype, query), key, value, *others
     return *map(autocast_input, (query, key, value)), *others
 

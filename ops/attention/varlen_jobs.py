@@ -9,7 +9,7 @@ from torch_npu_ext.meta.attention.routes import Obstacle, Route
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
 from torch_npu_ext.npu.varlen import packed, paged, paged_mask
 from torch_npu_ext.npu.varlen.job import MOST_DECODED, RaggedJob
-from torch_npu_ext.ops.attention import paged_trials, trials
+from torch_npu_ext.ops.attention import dropout_trial, paged_trials, trials
 from torch_npu_ext.ops.attention.jobs import features_of
 from torch_npu_ext.ops.attention.routes import VARLEN, Choice, choose
 
@@ -33,7 +33,7 @@ def choose_route(job: RaggedJob) -> Choice:
         job.known.query.device.type,
         job.args.route,
         is_empty=job.is_empty,
-        features=features_of(job.hints),
+        features=features_of(job.known),
         plan=lambda route: _trusted_plan(route, job),
     )
 
@@ -41,6 +41,9 @@ def choose_route(job: RaggedJob) -> Choice:
 def _trusted_plan(route: Route, job: RaggedJob) -> Any:
     if isinstance(plan := route.plan(job), Obstacle):
         return plan
+    setting = (job.args.query, job.under_ge, job.args.route)
+    if job.dropout and (obstacle := dropout_trial.obstacle(VARLEN, route, *setting)):
+        return obstacle
     if route in (paged.ROUTE, paged_mask.ROUTE):
         return paged_trials.obstacle(route, job) or plan
     if route is packed.ROUTE:

@@ -323,13 +323,6 @@ def test_a_model_that_would_never_call_us_is_refused():
         model(**padded_batch())
 
 
-def test_attention_dropout_is_refused_in_training():
-    model, batch = tiny("llama", attention_dropout=0.1), padded_batch()
-    model(**batch)
-    with pytest.raises(ValueError, match=r"dropout is 0\.1.*Set it to 0\.0"):
-        model.train()(**batch)
-
-
 def test_asking_for_the_weights_is_refused():
     with pytest.raises(ValueError, match=r'output_attentions=True.*"eager"'):
         tiny("llama")(**padded_batch(), output_attentions=True)

@@ -66,12 +66,13 @@ def test_schemas_are_as_released():
     shared = (
         "Tensor query, Tensor key, Tensor value, str mods, Tensor[] tensors, SymInt[] ints, "
         "float[] floats, Tensor[] block_lists, SymInt[] block_grid, float? scale, str route, "
-        'str hints=""'
+        'str hints="", float dropout_p=0., Tensor? dropout_seed=None'
     )
     ragged = (
         "Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor? cu_seq_k, "
         "Tensor? seqused_k, Tensor? block_table, SymInt[] longest, str mods, Tensor[] tensors, "
-        'SymInt[] ints, float[] floats, float? scale, int num_splits, str route, str hints=""'
+        'SymInt[] ints, float[] floats, float? scale, int num_splits, str route, str hints="", '
+        "float dropout_p=0., Tensor? dropout_seed=None"
     )
     grouping = "int sync_group_size=1, int execute_mode=0"
     timeout = "float? timeout_s=None"

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from torch_npu_ext.attention.marks import mark_of
 from torch_npu_ext.meta.attention.captures import check_plain
+from torch_npu_ext.meta.attention.dropout import check_probability
 from torch_npu_ext.meta.attention.flex_attention import check_rank, shares_keys
 from torch_npu_ext.mods.tracer import Mod
 from torch_npu_ext.ops.attention.routes import AUTO, FLEX
@@ -21,7 +22,7 @@ _TORCH_LOWERCASE_OPTIONS = (
     *("num_consumer_groups", "num_buffers_warp_spec"),
 )
 # float is also a Real, but testing for it first is quicker.
-_SCALE_TYPES = (float, numbers.Real, torch.SymInt, torch.SymFloat)
+_NUMBER_TYPES = (float, numbers.Real, torch.SymInt, torch.SymFloat)
 
 
 class Operands(NamedTuple):
@@ -34,6 +35,7 @@ class Operands(NamedTuple):
     route: str
     ignores_row_max: bool
     mark: str
+    dropout_p: float
 
     @property
     def extents(self) -> tuple[int, int, int, int]:
@@ -57,12 +59,14 @@ def prepare(
     kernel_options: Mapping[str, Any] | None,
     mask_mod: Mod | None,
     return_aux: AuxRequest | None,
+    dropout_p: float,
 ) -> tuple[Mod | None, Operands]:
     """The mask function, wherever it was given, and the operands."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_plain(name, tensor)
         check_rank(name, tensor)
     check_grouping_and_scale(FLEX, query.shape[1], key.shape[1], enable_gqa, scale)
+    check_dropout_p(FLEX, dropout_p)
     lists: list[Tensor] = []
     grid: list[int] = []
     mark = ""
@@ -85,6 +89,7 @@ def prepare(
         route=route_in(FLEX, kernel_options),
         ignores_row_max=return_aux is None or not return_aux.max_scores,
         mark=mark,
+        dropout_p=dropout_p,
     )
 
 
@@ -96,11 +101,17 @@ def check_grouping_and_scale(
             f"{op}: query has {heads} heads but key has {kv_heads}. "
             "Pass enable_gqa=True to share each key head among several query heads."
         )
-    if scale is not None and not isinstance(scale, _SCALE_TYPES):
+    if scale is not None and not isinstance(scale, _NUMBER_TYPES):
         raise TypeError(
             f"{op}: scale is {type(scale).__name__}. "
             "Pass a float, or multiply by a tensor inside score_mod."
         )
+
+
+def check_dropout_p(op: str, dropout_p: float) -> None:
+    if not isinstance(dropout_p, _NUMBER_TYPES):
+        raise TypeError(f"{op}: dropout_p is {type(dropout_p).__name__}. Pass a float.")
+    check_probability(op, dropout_p)
 
 
 def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> None:

@@ -16,6 +16,7 @@ from torch_npu_ext.attention.flex import choose_for_python, op_arguments, python
 from torch_npu_ext.compat.autograd import may_be_differentiated
 from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention.arguments import is_on_npu
+from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
 from torch_npu_ext.meta.attention.routes import has_no_pairs
 from torch_npu_ext.meta.attention.varlen import check_is_trainable
 from torch_npu_ext.mods.recording import OutsideClosedSet
@@ -81,6 +82,8 @@ def _check_mode(mode: str, query: Tensor) -> None:
 
 
 def _as_in_mode(args: Any, mode: str) -> Any:
+    if args.dropout_p:  # Drawing a seed would change what the program computes next.
+        args = args._replace(dropout_seed=torch.zeros(SEED_SHAPE, dtype=torch.int64, device="cpu"))
     if may_be_differentiated(args.all_tensors()):
         args = args.for_training(learned=any(tensor.requires_grad for tensor in args.tensors))
     return args if mode == EAGER else args.with_hints(in_graph=True)
@@ -114,6 +117,7 @@ def _of_flex(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
+    dropout_p: float = 0.0,
     mode: str = EAGER,
 ) -> tuple[Choice, int, int]:
     check_outputs_wanted(return_lse, return_aux)
@@ -127,6 +131,7 @@ def _of_flex(
         kernel_options=kernel_options,
         mask_mod=mask_mod,
         return_aux=return_aux,
+        dropout_p=dropout_p,
     )
     _check_mode(mode, query)
     operands = operands.autocast()

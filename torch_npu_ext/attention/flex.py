@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
+from torch_npu_ext.attention.dropout import draw_seed, seeded
 from torch_npu_ext.attention.layout import in_order_of
 from torch_npu_ext.compat.autograd import call_op
 from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
@@ -17,6 +18,7 @@ from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.block_lists import check_list_shapes, fitted_lists
 from torch_npu_ext.meta.attention.captures import check_plain
+from torch_npu_ext.meta.attention.dropout import Dropout
 from torch_npu_ext.meta.attention.hints import parse_mark
 from torch_npu_ext.meta.attention.routes import Plan, has_no_pairs, python_mod_feature
 from torch_npu_ext.mods.recording import OutsideClosedSet
@@ -43,6 +45,7 @@ def flex_attention(
     *,
     return_aux: None = ...,
     mask_mod: Mod | None = ...,
+    dropout_p: float = ...,
 ) -> Tensor: ...
 @overload
 def flex_attention(
@@ -58,6 +61,7 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = ...,
     mask_mod: Mod | None = ...,
+    dropout_p: float = ...,
 ) -> Any: ...
 def flex_attention(
     query: Tensor,
@@ -72,10 +76,11 @@ def flex_attention(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
+    dropout_p: float = 0.0,
 ) -> Any:
     """Computes softmax(score_mod(query @ key.T * scale)) @ value over the visible keys.
 
-    The arguments are those of torch's flex_attention, plus `mask_mod`.
+    The arguments are those of torch's flex_attention, plus `mask_mod` and `dropout_p`.
 
     Args:
         query: `[B, H, Sq, D]`.
@@ -89,6 +94,7 @@ def flex_attention(
         kernel_options: `{"route": name}` forces a route, such as "fused" or "portable".
         return_aux: Returns `(out, AuxOutput)`.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. In place of `block_mask`.
+        dropout_p: The probability of dropping a weight after the softmax. `lse` ignores it.
 
     Returns:
         `[B, H, Sq, Dv]`. `lse` and `max_scores` are `[B, H, Sq]` in float32 (float64 for
@@ -105,6 +111,7 @@ def flex_attention(
         kernel_options=kernel_options,
         mask_mod=mask_mod,
         return_aux=return_aux,
+        dropout_p=dropout_p,
     )
     only_out = not return_lse and return_aux is None
     if torch.compiler.is_dynamo_compiling():
@@ -124,7 +131,7 @@ def flex_attention(
 
 
 def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> Arguments:
-    """Raises OutsideClosedSet if the op cannot take these mods."""
+    """Raises OutsideClosedSet if the op cannot take these mods. It draws no seed."""
     query = operands.query
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
     for tensor in captures.tensors:
@@ -141,6 +148,7 @@ def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands
         block_grid=operands.block_grid,
         scale=operands.scale,
         route=operands.route,
+        dropout_p=float(operands.dropout_p),
     )
     if not is_on_npu(query):
         return arguments
@@ -159,8 +167,8 @@ def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands)
     check_list_shapes(operands.block_lists, operands.block_grid, query)
     return PythonCall(
         query=query,
-        key=key,
-        value=value,
+        key=key.to(query.dtype),
+        value=value.to(query.dtype),
         score_mod=score_mod,
         mask_mod=mask_mod,
         lists=fitted_lists(operands.block_lists, operands.block_grid, query.shape[2], key.shape[2]),
@@ -193,7 +201,7 @@ def _run(
     score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, only_out: bool
 ) -> Sequence[Tensor]:
     try:
-        arguments = op_arguments(score_mod, mask_mod, operands)
+        arguments = seeded(op_arguments(score_mod, mask_mod, operands))
     except OutsideClosedSet as error:
         outside = str(error)
     else:
@@ -206,6 +214,8 @@ def _run(
     choose_for_python(operands, outside).warn_if_fallback()
     if has_no_pairs(operands.extents):
         return _run(None, None, operands, only_out)
+    if operands.dropout_p:
+        call = call._replace(dropout=Dropout(float(operands.dropout_p), draw_seed(call.query)))
     device = call.query.device
     has_autocast = torch.amp.is_autocast_available(device.type)
     casting = has_autocast and torch.is_autocast_enabled(device.type)

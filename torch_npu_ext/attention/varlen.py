@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu_ext.attention.arguments import check_grouping_and_scale, route_in
+from torch_npu_ext.attention.arguments import check_dropout_p, check_grouping_and_scale, route_in
+from torch_npu_ext.attention.dropout import seeded
 from torch_npu_ext.compat.autograd import call_op
 from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
 from torch_npu_ext.compat.tracing import has_values, never_compiled
@@ -35,6 +36,7 @@ class Operands(NamedTuple):
     scale: float | None
     num_splits: int
     route: str
+    dropout_p: float
 
 
 def varlen_attn(
@@ -55,11 +57,12 @@ def varlen_attn(
     num_splits: int | None = None,
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
+    dropout_p: float = 0.0,
     kernel_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Attention within each of N sequences, whose keys are packed or lie in the pages of a cache.
 
-    The arguments are those of torch's varlen_attn, plus the last three. A mod's `b` is the
+    The arguments are those of torch's varlen_attn, plus the last four. A mod's `b` is the
     sequence, and `q_idx` and `kv_idx` are positions in it. The last query lines up with the last
     key, so `q_idx >= kv_idx` is causal in decoding too.
 
@@ -80,6 +83,7 @@ def varlen_attn(
         num_splits: With 1, on the CPU, a sequence's bits do not depend on the other sequences.
         score_mod: `(score, b, h, q_idx, kv_idx) -> score`, on 0-dim tensors.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. The window applies too.
+        dropout_p: The probability of dropping a weight after the softmax. `lse` ignores it.
         kernel_options: `{"route": name}` forces a route, such as "fused" or "portable".
 
     Returns:
@@ -101,6 +105,7 @@ def varlen_attn(
         seqused_k=seqused_k,
         block_table=block_table,
         num_splits=num_splits,
+        dropout_p=dropout_p,
         kernel_options=kernel_options,
     )
     if torch.compiler.is_dynamo_compiling():
@@ -127,6 +132,7 @@ def prepare(
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
+    dropout_p: float = 0.0,
     kernel_options: Mapping[str, Any] | None = None,
 ) -> Operands:
     for name, tensor in (("query", query), ("key", key), ("value", value), ("cu_seq_q", cu_seq_q)):
@@ -137,6 +143,7 @@ def prepare(
             check_plain(name, given, NAME)
     check_ranks(query, key, value, is_paged=block_table is not None)
     check_grouping_and_scale(NAME, query.shape[1], key.shape[-2], enable_gqa, scale)
+    check_dropout_p(NAME, dropout_p)
     if return_aux is not None and getattr(return_aux, "_fields", None) != ("lse",):
         raise TypeError(
             f"{NAME}: return_aux is {return_aux!r}. Pass an AuxRequest from "
@@ -164,6 +171,7 @@ def prepare(
         scale=scale,
         num_splits=num_splits or 0,
         route=route_in(NAME, kernel_options),
+        dropout_p=dropout_p,
     )
 
 
@@ -195,14 +203,14 @@ def op_arguments(
         ) from None
     for tensor in captures.tensors:
         check_plain("a tensor that a mod captures", tensor, NAME)
-    fields["num_splits"] = int(operands.num_splits)
+    fields |= {"num_splits": int(operands.num_splits), "dropout_p": float(operands.dropout_p)}
     arguments = VarlenArguments(mods=mods, **captures._asdict(), **fields)
     return arguments.with_hints(in_graph=not has_values(query), ignores_row_max=True)
 
 
 @never_compiled
 def _attend(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> tuple[Tensor, Tensor]:
-    arguments = op_arguments(score_mod, mask_mod, Operands(*values))
+    arguments = seeded(op_arguments(score_mod, mask_mod, Operands(*values)))
     out, lse, *_ = call_op(ops.varlen_attn, arguments, arguments.all_tensors())
     return out, lse
 

@@ -22,6 +22,9 @@ class KernelSpec(NamedTuple):
     integers_fit_32_bits: bool
     differentiated: tuple[int, ...] = ()
     is_ragged: bool = False
+    drops: bool = False
+    key_dtype: str | None = None  # None for that of the query
+    value_dtype: str | None = None
 
 
 class Failure(enum.IntEnum):
@@ -72,6 +75,7 @@ _ATTENTION = (
     *(Member(f"attention.{name}", 4) for name in ("query", "key", "value")),
     *BLOCK_LISTS,
     *(Member(f"attention.{name}") for name in ("q_block", "kv_block", "scale")),
+    *(Member(f"attention.dropout.{name}") for name in ("seed", "offset", "threshold", "factor")),
     Member("attention.sequences", 1),
     Member("attention.by_cost", 1),
     Member("attention.pages", 2),

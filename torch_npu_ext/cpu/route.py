@@ -19,7 +19,16 @@ from torch_npu_ext.jit.toolchain import CompilerMissing, host_toolchain
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH, BlockGrid, check_list_values
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall, Wanted
-from torch_npu_ext.meta.attention.routes import LEARNED, ROW_MAX, Job, Obstacle, Plan, Route
+from torch_npu_ext.meta.attention.routes import (
+    DROPOUT,
+    LEARNED,
+    NARROW_KEYS,
+    ROW_MAX,
+    Job,
+    Obstacle,
+    Plan,
+    Route,
+)
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPE_NAMES
 from torch_npu_ext.portable.tiles import row_terms
@@ -87,7 +96,9 @@ def fill_gradients(
         slot: t.new_zeros((copies, *(max(size, 1) for size in t.shape)), dtype=torch.float64)
         for slot, t in tensors.items()
     }
-    filled = {name: getattr(gradients, name) for name in ("key", "value") if getattr(wanted, name)}
+    of_keys = {name: getattr(gradients, name) for name in ("key", "value") if getattr(wanted, name)}
+    # The kernel writes the query's dtype, so the gradient of narrower keys goes through a copy.
+    filled = {name: gradient.to(call.query.dtype) for name, gradient in of_keys.items()}
     if wanted.query:
         filled["query"] = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
     run(
@@ -102,6 +113,9 @@ def fill_gradients(
             **{f"capture_gradients.t{slot}": parts for slot, parts in tensor_copies.items()},
         }
     )
+    for name, gradient in of_keys.items():
+        if filled[name] is not gradient:
+            gradient.copy_(filled[name])
     if wanted.query:
         gradients.query.copy_(_total(filled["query"])[..., :depth])
     return gradients._replace(
@@ -157,17 +171,47 @@ def _is_read_by_head(program: Program, slot: int) -> bool:
     return bool(dims)
 
 
+def spec_of(
+    kind: Literal["forward", "backward"],
+    call: AttentionCall,
+    extents: tuple[int, int, int, int],
+    differentiated: tuple[int, ...],
+) -> KernelSpec:
+    dtype = call.query.dtype
+    key_dtype, value_dtype = (
+        None if t.dtype is dtype else str(t.dtype).removeprefix("torch.") for t in call.qkv[1:]
+    )
+    return KernelSpec(
+        kind=kind,
+        program=call.program,
+        dtype=DTYPE_NAMES[dtype],
+        integers_fit_32_bits=integers_fit_32_bits(call.program, call.captures, extents),
+        differentiated=differentiated,
+        drops=call.dropout is not None,
+        key_dtype=key_dtype,
+        value_dtype=value_dtype,
+    )
+
+
+def numbers_of(call: AttentionCall) -> KernelArguments:
+    numbers = {"attention.scale": float(call.scale)}
+    if (dropout := call.dropout) is None:
+        return numbers
+    seed, offset = dropout.seed.tolist()
+    fields = {
+        "seed": seed,
+        "offset": offset,
+        "threshold": dropout.threshold,
+        "factor": dropout.factor,
+    }
+    return numbers | {f"attention.dropout.{name}": number for name, number in fields.items()}
+
+
 def spec_and_inputs(
     kind: Literal["forward", "backward"], call: AttentionCall, differentiated: tuple[int, ...] = ()
 ) -> tuple[KernelSpec, KernelArguments]:
     """The kernel, and the arguments that both kinds take."""
-    spec = KernelSpec(
-        kind=kind,
-        program=call.program,
-        dtype=DTYPE_NAMES[call.query.dtype],
-        integers_fit_32_bits=integers_fit_32_bits(call.program, call.captures, call.extents),
-        differentiated=differentiated,
-    )
+    spec = spec_of(kind, call, call.extents, differentiated)
     lists, (key, value) = call.lists, call.qkv[1:]
     if meta.shares_keys(call.query, key):
         key, value = (t.expand(call.extents[0], -1, -1, -1) for t in (key, value))
@@ -178,7 +222,7 @@ def spec_and_inputs(
         **{m.path: t for m, t in zip(BLOCK_LISTS, lists.tensors if lists else (), strict=False)},
         "attention.q_block": lists.grid.q_block if lists else MAX_LENGTH,
         "attention.kv_block": lists.grid.kv_block if lists else MAX_LENGTH,
-        "attention.scale": float(call.scale),
+        **numbers_of(call),
     }
 
 
@@ -209,7 +253,7 @@ def classify(program: Program, captures: Captures, grid: BlockGrid, states: Tens
 ROUTE = Route(
     name="cpp",
     family="cpp",
-    accepts=frozenset({ROW_MAX.cause, LEARNED.cause}),
+    accepts=frozenset(feature.cause for feature in (ROW_MAX, LEARNED, DROPOUT, NARROW_KEYS)),
     plan=plan,
     forward=forward,
     backward=backward,

@@ -18,7 +18,8 @@ ENTRY_POINT = "npu_ext_kernel"
 _EXPORTED = 'extern "C" __attribute__((visibility("default")))'
 LARGEST_INLINED = 200  # Mods with more nodes are called instead, which bounds the build time.
 _BEFORE_MODS = ("elementary", "call", "threads", "mod_operations", "bounds")
-_ATTENTION = ("masking", "products", "packing", "visibility", "decoding")
+_KEY_FORMATS = {**FORMATS, "float8_e4m3fn": "Float8E4M3", "float8_e5m2": "Float8E5M2"}
+_ATTENTION = ("masking", "products", "packing", "dropout", "visibility", "decoding")
 _AFTER_MODS = {
     "forward": (*_ATTENTION, "partition", "paging", "even_partition", "forward"),
     "backward": (*_ATTENTION, "backward"),
@@ -38,11 +39,13 @@ def render_source(spec: KernelSpec) -> str:
             f"#define ENTRY_POINT {_EXPORTED} void {ENTRY_POINT}",
             f"#define MOD_INLINE {'NOINLINE' if size > LARGEST_INLINED else 'INLINE'}",
             f"using Real = {real};",
-            f"constexpr bool kRagged = {int(spec.is_ragged)};",
+            f"constexpr bool kRagged = {int(spec.is_ragged)}, kDrops = {int(spec.drops)};",
             header(__package__, "passes"),
             *(header(SHARED_HEADERS, name) for name in ("simd", "storage")),
             *(header(__package__, name) for name in _BEFORE_MODS),
             f"using Stored = {FORMATS[spec.dtype]};",
+            f"using Keys = {_KEY_FORMATS[spec.key_dtype or spec.dtype]};",
+            f"using Values = {_KEY_FORMATS[spec.value_dtype or spec.dtype]};",
             f"using Long = {'I32' if spec.integers_fit_32_bits else 'I64'};",
             *_mods(spec),
             *(header(__package__, name) for name in after_mods),

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.cpu import route as flex
-from torch_npu_ext.cpu.call_layout import KernelSpec
-from torch_npu_ext.cpu.launch import KernelArguments, integers_fit_32_bits, launch
+from torch_npu_ext.cpu.launch import KernelArguments, launch
 from torch_npu_ext.cpu.pages import in_huge_pages
 from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
@@ -21,7 +20,6 @@ from torch_npu_ext.meta.attention.flex_attention import (
 )
 from torch_npu_ext.meta.attention.routes import Plan
 from torch_npu_ext.meta.attention.varlen import VarlenJob, as_one_entry
-from torch_npu_ext.mods.operations import DTYPE_NAMES
 from torch_npu_ext.mods.positions import faults_placed_by, with_offsets
 
 # The position of the batch among the dimensions of the kernel's arguments, where it is not first.
@@ -37,7 +35,9 @@ def _call(job: VarlenJob) -> AttentionCall:
     offsets = torch.tensor(list(map(operator.sub, lengths.keys, lengths.queries)), device="cpu")
     query, key, value = (t.transpose(1, 2) if t.dim() == 4 else as_one_entry(t) for t in args.qkv)
     captures = args.captures._replace(tensors=[*args.tensors, offsets])
-    return AttentionCall(query, key, value, with_offsets(job.program), captures, None, job.scale)
+    return AttentionCall(
+        query, key, value, with_offsets(job.program), captures, None, job.scale, job.dropout
+    )
 
 
 def _launch(
@@ -51,14 +51,7 @@ def _launch(
     lengths, table, costs = job.lengths, job.args.block_table, _costs(job)
     count, heads = job.sizes.sequences, job.sizes.heads
     extents = (count, heads, max(lengths.queries), max(lengths.keys))
-    spec = KernelSpec(
-        kind=kind,
-        program=call.program,
-        dtype=DTYPE_NAMES[call.query.dtype],
-        integers_fit_32_bits=integers_fit_32_bits(call.program, call.captures, extents),
-        differentiated=differentiated,
-        is_ragged=True,
-    )
+    spec = flex.spec_of(kind, call, extents, differentiated)._replace(is_ragged=True)
     keys = {"attention.key": call.key, "attention.value": call.value}
     packed = {"attention.query": call.query, **(keys if table is None else {}), **arguments}
     for name, tensor in packed.items():
@@ -69,7 +62,7 @@ def _launch(
     inputs: KernelArguments = {
         "attention.q_block": MAX_LENGTH,
         "attention.kv_block": MAX_LENGTH,
-        "attention.scale": float(call.scale),
+        **flex.numbers_of(call),
         "attention.sequences": torch.tensor([*zip(*lengths, strict=True)], device="cpu")[:, 0],
         "attention.by_cost": torch.tensor(by_cost, device="cpu"),
         **({} if table is None else {**keys, "attention.pages": table.int()}),

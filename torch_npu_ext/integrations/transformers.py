@@ -169,13 +169,14 @@ def attention(
 
     `s_aux` holds a sink for each head, and `sinks` one for each query: `[B, H, S, 1]`.
     """
-    _refuse_unsupported(dropout, kwargs)
+    _refuse_unsupported(kwargs)
     if s_aux is not None:
         sinks = s_aux.view(1, -1, 1, 1)
     if continuous_batching.is_batch_step(kwargs):
-        if position_bias is not None:
+        if position_bias is not None or dropout:
             raise ValueError(
-                f'attn_implementation="{NAME}": generate_batch takes no position_bias.'
+                f'attn_implementation="{NAME}": generate_batch takes no position_bias, and no '
+                "attention dropout, which model.eval() turns off."
             )
         options = (scaling, softcap, sinks, kwargs)
         return continuous_batching.attend(module, query, key, value, *options), None
@@ -224,6 +225,7 @@ def attention(
         return_lse=sinks is not None,
         kernel_options=kwargs.get("kernel_options"),
         mask_mod=mask_mod,
+        dropout_p=dropout,
     )
     if sinks is not None:
         out, lse = out
@@ -232,12 +234,7 @@ def attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _refuse_unsupported(dropout: float, kwargs: dict[str, Any]) -> None:
-    if dropout > 0:
-        raise ValueError(
-            f'attn_implementation="{NAME}": the attention dropout is {dropout}, and only 0 is '
-            "supported. Set it to 0.0 in the model's config, or call model.eval()."
-        )
+def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
     if kwargs.get("block_indices") is not None:
         raise ValueError(
             f'attn_implementation="{NAME}": this model selects keys through block_indices, which '

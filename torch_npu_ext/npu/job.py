@@ -166,10 +166,9 @@ class NpuJob(Job):
             totals = pull_back(parts[0])
         else:
             totals = self._summed(parts, pull_back, wanted)
-        dtype = self.call.query.dtype
         query, key, value = (
-            total.to(dtype) if is_wanted else self.target.full(UNWANTED_SHAPE, 0, dtype)
-            for total, is_wanted in zip(totals, wanted.qkv, strict=True)
+            total.to(like.dtype) if is_wanted else self.target.full(UNWANTED_SHAPE, 0, like.dtype)
+            for total, like, is_wanted in zip(totals, self.call.qkv, wanted.qkv, strict=True)
         )
         return Gradients(query=query, key=key, value=value, tensors=[])
 

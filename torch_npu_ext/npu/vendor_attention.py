@@ -79,6 +79,11 @@ def mask_bytes_per_pair(facts: Facts) -> Size:
     return budget.planes(varies_with, facts.call.extents)
 
 
+def dropout_bytes(facts: Facts, pairs: Size) -> Size:
+    """The op's dropout takes a bit for each of these pairs of a launch, hidden or not."""
+    return (pairs + 7) // 8 if facts.call.dropout else 0
+
+
 def explicit_masking(job: NpuJob, strip: Strip) -> Masking:
     """The mask at every pair of the strip."""
     if not is_static(strip.pairs()):
@@ -179,20 +184,24 @@ def _pull_back_with_lse(
     """One launch of the training op's backward, or two if lse's columns do not fit the values.
 
     The op takes no gradient of lse. It computes weight * (grad_out . (value - out)), so a column
-    with 1 in the values, 0 in `out` and grad_lse in `grad_out` adds that gradient.
+    with 0 in the values, -1 in `out` and grad_lse in `grad_out` adds that gradient. Dropout acts on
+    the values' term alone, and so leaves it whole.
     """
-    target, values = job.target, job.pairs.keys_of(job.call.value, strip)
+    target, dtype = job.target, _launch_dtype(job, masking)
+    values = job.pairs.keys_of(job.call.value, strip).to(dtype)
     value_depth = values.shape[3]
-    ones = target.full((*values.shape[:3], LSE_COLUMNS), 1, values.dtype)
-    dtype = _launch_dtype(job, masking)
+    zeros = target.full((*values.shape[:3], LSE_COLUMNS), 0, dtype)
     grad_lse = rows.grad_lse.reshape(*rows.grad_lse.shape, 1).to(dtype)
+    only_lse = rows._replace(grad_out=grad_lse, out=target.full(grad_lse.shape, -1, dtype))
     if value_depth + LSE_COLUMNS <= MAX_DEPTH:
-        both = rows._replace(grad_out=target.cat([rows.grad_out.to(dtype), grad_lse], 3))
-        gradients = _launch_backward(job, strip, masking, target.cat([values, ones], 3), both)
+        both = rows._replace(
+            grad_out=target.cat([rows.grad_out.to(dtype), grad_lse], 3),
+            out=target.cat([rows.out.to(dtype), only_lse.out], 3),
+        )
+        gradients = _launch_backward(job, strip, masking, target.cat([values, zeros], 3), both)
         return gradients._replace(value=gradients.value.narrow(3, 0, value_depth))
     of_out = _launch_backward(job, strip, masking, values, rows)
-    only_lse = rows._replace(grad_out=grad_lse, out=target.full(grad_lse.shape, 0, dtype))
-    of_lse = _launch_backward(job, strip, masking, ones, only_lse)
+    of_lse = _launch_backward(job, strip, masking, zeros, only_lse)
     return of_out._replace(query=of_out.query + of_lse.query, key=of_out.key + of_lse.key)
 
 
@@ -262,7 +271,9 @@ def _training_launch(
 ) -> Launch:
     launch = operands(job, strip, masking, values)
     depth, value_depth = _launch_depths(job, launch.query, launch.value)
+    dropout = job.call.dropout
     return launch._replace(
+        dropout=dropout and dropout.for_part(strip.queries.start),
         query=_padded(job, launch.query, depth),
         key=_padded(job, launch.key, depth),
         value=_padded(job, launch.value, value_depth),

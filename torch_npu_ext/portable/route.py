@@ -10,10 +10,8 @@ from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import FULL, PARTIAL, check_list_values
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall, Wanted
 from torch_npu_ext.meta.attention.routes import (
-    LEARNED,
+    EVERY_FEATURE,
     PORTABLE,
-    PYTHON_MOD,
-    ROW_MAX,
     Job,
     Plan,
     Route,
@@ -21,6 +19,7 @@ from torch_npu_ext.meta.attention.routes import (
 from torch_npu_ext.mods.derivatives import differentiate
 from torch_npu_ext.mods.lowering import lower
 from torch_npu_ext.mods.torch_renderer import TorchRenderer
+from torch_npu_ext.portable.dropout import dropping
 from torch_npu_ext.portable.mod_values import evaluate_checked, through_score_mod
 from torch_npu_ext.portable.tiles import (
     TILE_QUERIES,
@@ -112,6 +111,7 @@ def forward(job: Job, _: Plan) -> meta.Results:
             shift = shift_for(new_max)
             weights, keep = (scores - shift).exp_(), (row_max - shift).exp_()
             row_sum = row_sum * keep + weights.sum(-1, keepdim=True)
+            weights = dropping(call.dropout, part.indices)(weights)
             weighted = weighted * keep + per_head_product(weights, values)
             row_max = new_max
         results.out[:, :, strip] = (weighted / row_sum).masked_fill(row_sum == 0, 0.0)
@@ -146,7 +146,8 @@ def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta
             keys, values = tiler.rows(call.key, columns), tiler.rows(call.value, columns)
             scores = per_head_product(queries, keys.mT)
             weights = (tiler.modified(scores, part) - shift).exp_().mul_(inverse_sum)
-            grad = per_head_product(grad_rows, values.mT).sub_(delta).mul_(weights)
+            drop = dropping(call.dropout, part.indices)
+            grad = drop(per_head_product(grad_rows, values.mT)).sub_(delta).mul_(weights)
             if gradient:
                 inputs = {**part.indices, "score": scores, "grad": grad}
                 grad, shares = through_score_mod(
@@ -159,7 +160,7 @@ def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta
             if wanted.key:
                 grad_key[:, :, columns] += per_key_product(grad, queries, keys)
             if wanted.value:
-                grad_value[:, :, columns] += per_key_product(weights, grad_rows, keys)
+                grad_value[:, :, columns] += per_key_product(drop(weights), grad_rows, keys)
         if wanted.query:
             gradients.query[:, :, strip] = grad_queries * call.scale
 
@@ -173,8 +174,7 @@ def backward(job: Job, _: Plan, upstream: meta.Upstream, wanted: Wanted) -> meta
 ROUTE = Route(
     name=PORTABLE,
     family=PORTABLE,
-    # Mods outside the closed set never reach the op. portable/python/ runs them for this route.
-    accepts=frozenset({ROW_MAX.cause, LEARNED.cause, PYTHON_MOD}),
+    accepts=EVERY_FEATURE,
     plan=lambda job: Plan("ordinary ops on tiles of the scores"),
     forward=forward,
     backward=backward,

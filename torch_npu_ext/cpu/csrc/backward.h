@@ -11,7 +11,7 @@ struct BackwardCall {
   View<const Real, 4> row_terms;  // [batch, head, query, (shift, 1 / sum, delta)]
   // Each of the next three is null if it is not wanted.
   View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole vectors]
-  View<Stored::Raw, 4> grad_key, grad_value;
+  View<Stored::Raw, 4> grad_key, grad_value;  // in the query's type, also for narrower keys
   i64 kv_batches;  // 1 if the batch shares its keys and values
   i64 splits;
   i64 tasks;
@@ -105,8 +105,8 @@ class BackwardWorker {
       if (!has_columns_) columns_.prepare(call_.captures, tile.batch, tile.first), has_columns_ = true;
       if (!queries.data) {
         const i64 first_row = sequence_.first_query + first_query;
-        queries = pack_rows(Rows(in_.query, tile.batch, head, first_row, rows), in_.scale, packed_queries_);
-        grad_out = pack_rows(Rows(call_.grad_out, tile.batch, head, first_row, rows), 1, packed_grad_out_);
+        queries = pack_rows(Rows<Stored>(in_.query, tile.batch, head, first_row, rows), in_.scale, packed_queries_);
+        grad_out = pack_rows(Rows<Stored>(call_.grad_out, tile.batch, head, first_row, rows), 1, packed_grad_out_);
       }
       visit_group(r, count, span);
     }
@@ -134,10 +134,10 @@ class BackwardWorker {
 
   void pack_tile() {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
+    const Rows<Keys> keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
     if (!in_.is_decoding(sequence_)) key_columns_ = pack_transposed(keys, spare_, packed_key_columns_);
     key_rows_ = pack_panels(keys, in_.scale, packed_key_rows_);
-    const Rows values(in_.value, tile.batch, kv_head_, first_key(), tile.count);
+    const Rows<Values> values(in_.value, tile.batch, kv_head_, first_key(), tile.count);
     value_columns_ = pack_transposed(values, spare_, packed_value_columns_);
   }
 
@@ -146,7 +146,7 @@ class BackwardWorker {
     Real *weights = weights_ + first_row * kScoreStride, *grads = grad_scores_ + first_row * kScoreStride;
     const Left queries{packed_queries_ + first_row * depth_, depth_};
     if (in_.is_decoding(sequence_)) {
-      const Rows keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
+      const Rows<Keys> keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
       const DecodedGroup group{0, count, 0, span};
       dot_products(&group, 1, queries, keys, 0, spare_, weights);
     } else {
@@ -158,8 +158,8 @@ class BackwardWorker {
     const QueryRow& top = rows_[first_row];
     const i64 stride = call_.grad_query.stride[3], top_row = sequence_.first_query + top.index;
     Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top_row * stride;
-    const Rows next_queries(in_.query, tile.batch, top.head, top_row + kStripRows, count);
-    const Rows next_grad_out(call_.grad_out, tile.batch, top.head, top_row + kStripRows, count);
+    const Rows<Stored> next_queries(in_.query, tile.batch, top.head, top_row + kStripRows, count);
+    const Rows<Stored> next_grad_out(call_.grad_out, tile.batch, top.head, top_row + kStripRows, count);
     for (int r = 0; r < count; ++r) {
       // A row at a time, so that these arrive while the arithmetic goes on.
       if (call_.grad_query.data) prefetch<kToL1>(grad_query + r * stride, depth_);
@@ -180,6 +180,13 @@ class BackwardWorker {
     RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
     RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
     Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
+    RealV factors[kTileVectors];
+    if constexpr (kDrops) {
+      const RowDropout dropout(in_.dropout, batch, rows_[r].head, rows_[r].index);
+      for (i64 v = span.first_vector(), end = span.end_vector(); v < end; ++v) {
+        grads[v] *= factors[v] = dropout.factors(visibility_.keys.first + v * kLanes);
+      }
+    }
     for (i64 v = span.first_vector(), end = span.end_vector(); v < end; ++v) {
       Bool reported_by_forward;
       const RealV score = weights[v];
@@ -188,7 +195,7 @@ class BackwardWorker {
       // Where the weight is 0 the mod's derivative may be infinite, and must not count.
       const Bool active = op_ne(weight, RealV{});
       const RealV grad = mod.backward(v, score, weight * (grads[v] - delta), active, call_.capture_gradients, copy_);
-      weights[v] = weight;
+      weights[v] = kDrops ? weight * factors[v] : weight;
       grads[v] = select(active, grad, RealV{});
     }
     mod.finish(call_.capture_gradients, copy_);

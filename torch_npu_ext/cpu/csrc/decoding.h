@@ -5,31 +5,33 @@
 
 // A few rows of a block, and the same rows of the next. Those are asked for a line at a time, between
 // the multiply-adds: a burst of requests would stall the core until most of them were served.
-template <int K> class KeyGroup {
+template <int K, class Format> class KeyGroup {
  public:
-  INLINE KeyGroup(const RowBlock& block, const Stored::Raw* next_block, i64 next_stride, int first) {
+  using Raw = typename Format::Raw;
+
+  INLINE KeyGroup(const RowBlock<Format>& block, const Raw* next_block, i64 next_stride, int first) {
     UNROLL for (int k = 0; k < K; ++k) rows_[k] = block.row(first + k), next_[k] = next_block + (first + k) * next_stride;
   }
 
   INLINE RealV read(int k, i64 d) const {
     __builtin_prefetch(next_[k] + d, 0, kToL2);
-    return Stored::decode(load(rows_[k] + d));
+    return read_vector<Format>(rows_[k] + d);
   }
 
  private:
-  const Stored::Raw *rows_[K], *next_[K];
+  const Raw *rows_[K], *next_[K];
 };
 
 // How many keys meet R query rows at once, so that all the sums or factors stay in registers.
 template <int R> constexpr int kKeysAtOnce = kLanes < 4 || (R == 4 && kLanes < 16) ? 2 : 4;
 
 template <int R>
-NOINLINE void score_block(const Left queries, const RowBlock block, const Stored::Raw* next, i64 next_stride, i64 depth,
+NOINLINE void score_block(const Left queries, const RowBlock<Keys> block, const Keys::Raw* next, i64 next_stride, i64 depth,
                           Real* scores) {
   constexpr int K = kKeysAtOnce<R>;
   RealV sums[R][kLanes];
   _Pragma("GCC unroll 1") for (int first = 0; first < kLanes; first += K) {
-    const KeyGroup<K> keys(block, next, next_stride, first);
+    const KeyGroup<K, Keys> keys(block, next, next_stride, first);
     RealV own[R][K] = {};
     for (i64 d = 0; d < depth; d += kLanes) {
       RealV query[R];
@@ -47,11 +49,11 @@ NOINLINE void score_block(const Left queries, const RowBlock block, const Stored
 }
 
 template <int R>
-NOINLINE void weigh_block(const Real* weights, const RowBlock block, const Stored::Raw* next, i64 next_stride, i64 depth,
+NOINLINE void weigh_block(const Real* weights, const RowBlock<Values> block, const Values::Raw* next, i64 next_stride, i64 depth,
                           Real* totals, i64 width) {
   constexpr int K = kKeysAtOnce<R>;
   _Pragma("GCC unroll 1") for (int first = 0; first < kLanes; first += K) {
-    const KeyGroup<K> values(block, next, next_stride, first);
+    const KeyGroup<K, Values> values(block, next, next_stride, first);
     RealV factors[R][K];
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int k = 0; k < K; ++k) factors[r][k] = splat<RealV>(weights[r * kScoreStride + first + k]);
@@ -80,15 +82,15 @@ struct DecodedGroup {
 
 // Calls `use` with each block that a group sees. The blocks come in the order in which they lie in a
 // cache of pages: all heads of some tokens, and then those of the next tokens.
-template <bool HidesOutsideSpan, class Use>
-INLINE void for_each_block(const DecodedGroup* groups, int count, Rows rows, i64 head_stride, Stored::Raw* spare, Use use) {
-  const Stored::Raw* const first_head = rows.data;
+template <bool HidesOutsideSpan, class Format, class Use>
+INLINE void for_each_block(const DecodedGroup* groups, int count, Rows<Format> rows, i64 head_stride, void* spare, Use use) {
+  const auto* const first_head = rows.data;
   for (int first = 0; first < rows.count; first += kLanes) {
     for (const DecodedGroup* group = groups; group < groups + count; ++group) {
       const Span span = group->span;
       if (first < span.first_column() || first >= span.end) continue;
       rows.data = first_head + group->head * head_stride;
-      const RowBlock block(rows, first, HidesOutsideSpan ? span.first : 0, HidesOutsideSpan ? span.end : rows.count, spare);
+      const RowBlock<Format> block(rows, first, HidesOutsideSpan ? span.first : 0, HidesOutsideSpan ? span.end : rows.count, spare);
       for (int r = 0, taken; r < group->rows; r += taken) {
         taken = rows_at_once(group->rows - r);
         use(taken, group->first_row + r, first, block, rows.row(first + kLanes));
@@ -98,9 +100,9 @@ INLINE void for_each_block(const DecodedGroup* groups, int count, Rows rows, i64
 }
 
 // scores = queries @ keys^T, for the whole vectors around each span.
-static NOINLINE void dot_products(const DecodedGroup* groups, int count, Left queries, const Rows keys, i64 head_stride,
-                                  Stored::Raw* spare, Real* scores) {
-  for_each_block<false>(groups, count, keys, head_stride, spare, [&](int rows, int row, int first, RowBlock block, auto next) {
+static NOINLINE void dot_products(const DecodedGroup* groups, int count, Left queries, const Rows<Keys> keys, i64 head_stride,
+                                  void* spare, Real* scores) {
+  for_each_block<false>(groups, count, keys, head_stride, spare, [&](int rows, int row, int first, auto block, auto next) {
     (rows == 4 ? score_block<4> : rows == 2 ? score_block<2> : score_block<1>)(
         {queries.data + row * queries.row_stride, queries.row_stride}, block, next, keys.stride, keys.depth,
         scores + row * kScoreStride + first);
@@ -109,10 +111,10 @@ static NOINLINE void dot_products(const DecodedGroup* groups, int count, Left qu
 
 // totals = weights @ values. The tile is summed apart: added to the running sums one by one, small
 // weights would be rounded away behind a large one.
-static NOINLINE void weigh_values(const DecodedGroup* groups, int count, const Real* weights, const Rows values,
-                                  i64 head_stride, Stored::Raw* spare, Real* totals, i64 width) {
+static NOINLINE void weigh_values(const DecodedGroup* groups, int count, const Real* weights, const Rows<Values> values,
+                                  i64 head_stride, void* spare, Real* totals, i64 width) {
   for (int g = 0; g < count; ++g) clear(totals + groups[g].first_row * width, groups[g].rows * width);
-  for_each_block<true>(groups, count, values, head_stride, spare, [&](int rows, int row, int first, RowBlock block, auto next) {
+  for_each_block<true>(groups, count, values, head_stride, spare, [&](int rows, int row, int first, auto block, auto next) {
     (rows == 4 ? weigh_block<4> : rows == 2 ? weigh_block<2> : weigh_block<1>)(
         weights + row * kScoreStride + first, block, next, values.stride, values.depth, totals + row * width, width);
   });

@@ -83,8 +83,8 @@ class ForwardWorker {
 
   NOINLINE void attend_to_tile(i64 next_tile) {
     const MaskedKeys& tile = visibility_.keys;
-    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
-    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows<Keys> keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows<Values> values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
     Right key_columns{}, value_rows{};
     bool prepared = false;
     // While the products run, the next tile comes in from memory, a few rows for each group.
@@ -114,6 +114,7 @@ class ForwardWorker {
       keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       modify_scores(rows_ + r, count, span, scores_, group.max);
       exponentiate(count, span, scores_, group.sum);
+      if constexpr (kDrops) drop_weights(rows_ + r, count, span, scores_);
       values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(),
                {group.weighted, width_, 0, width_, is_first ? nullptr : keep_});
@@ -138,7 +139,7 @@ class ForwardWorker {
     if (!count) return;
     const MaskedKeys& tile = visibility_.keys;
     columns_.prepare(call_.captures, tile.batch, tile.first);
-    const Rows keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows<Keys> keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
     dot_products(groups, count, {packed_queries_, depth_}, keys, in_.key.stride[1], spare_, decoded_scores_);
 
     Real keep[kMaxDecodedGroups][kGroupRows];
@@ -147,10 +148,11 @@ class ForwardWorker {
       narrow(r, rows);  // It has the lanes of only one group at a time.
       modify_scores(rows_ + r, rows, span, decoded_scores_ + r * kScoreStride, softmax_.max + r);
       exponentiate(rows, span, decoded_scores_ + r * kScoreStride, softmax_.sum + r);
+      if constexpr (kDrops) drop_weights(rows_ + r, rows, span, decoded_scores_ + r * kScoreStride);
       __builtin_memcpy(keep[g], keep_, sizeof keep[g]);
     }
 
-    const Rows values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
+    const Rows<Values> values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
     weigh_values(groups, count, decoded_scores_, values, in_.value.stride[1], spare_, decoded_values_, width_);
     for (int g = 0; g < count; ++g) {
       for (i64 r = 0, at = groups[g].first_row * width_; r < groups[g].rows; ++r) {
@@ -172,7 +174,7 @@ class ForwardWorker {
   NOINLINE void start_group(int first_row, int count) {
     started_[first_row / kGroupRows] = true;
     for (int r = first_row, end = first_row + count; r < end;) {
-      const Rows run(in_.query, strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index,
+      const Rows<Stored> run(in_.query, strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index,
                      lesser<i64>(rows_[r].run, end - r));
       pack_rows(run, in_.scale, packed_queries_ + r * depth_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
@@ -236,13 +238,24 @@ class ForwardWorker {
     }
   }
 
+  NOINLINE void drop_weights(const QueryRow* rows, int count, Span span, Real* weights) {
+    const MaskedKeys& tile = visibility_.keys;
+    for (int r = 0; r < count; ++r, weights += kScoreStride) {
+      const RowDropout dropout(in_.dropout, tile.batch, rows[r].head, rows[r].index);
+      for (i64 key = span.first_column(); key < span.end; key += kLanes) {
+        store(weights + key, load(weights + key) * dropout.factors(tile.first + key));
+      }
+    }
+  }
+
   const ForwardCall& call_;
   const Attention& in_;
   const BlockMap& map_;
   const i64 depth_, width_;
   Strip strip_;
   Sequence sequence_;
-  TileFinder key_finder_, value_finder_;
+  TileFinder<Keys> key_finder_;
+  TileFinder<Values> value_finder_;
   Softmax softmax_;
   Visibility visibility_;
   Score::Columns columns_;

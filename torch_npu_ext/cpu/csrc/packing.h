@@ -9,21 +9,22 @@ template <CacheLevel Level, class T> INLINE void prefetch(const T* first, i64 co
 }
 
 // Rows, where they lie in their tensor.
-struct Rows {
-  const Stored::Raw* data;
+template <class Format> struct Rows {
+  using Raw = typename Format::Raw;
+  const Raw* data;
   i64 count, stride, depth, depth_stride;
   // For rows in pages: where each lies, and whether a page can end inside a RowBlock.
   const i64* offsets = nullptr;
   bool has_seams = false;
 
-  Rows(const View<const Stored::Raw, 4>& tensor, i64 batch, i64 head, i64 first, i64 rows)
+  Rows(const View<const Raw, 4>& tensor, i64 batch, i64 head, i64 first, i64 rows)
       : data(tensor.at(batch, head, first)),
         count(rows),
         stride(tensor.stride[2]),
         depth(tensor.size[3]),
         depth_stride(tensor.stride[3]) {}
 
-  INLINE const Stored::Raw* row(i64 number) const {
+  INLINE const Raw* row(i64 number) const {
     return data + (kRagged && offsets ? offsets[number] : number * stride);
   }
 
@@ -37,51 +38,55 @@ struct Rows {
 
 // kLanes rows as whole vectors. If their tensor does not hold them so, they are copied to `spare`,
 // with zeros for the rows before `begin` and from `end` on, and beyond the depth.
-class RowBlock {
+template <class Format> class RowBlock {
  public:
-  INLINE RowBlock(const Rows& rows, i64 first, i64 begin, i64 end, Stored::Raw* spare)
+  using Raw = typename Format::Raw;
+
+  INLINE RowBlock(const Rows<Format>& rows, i64 first, i64 begin, i64 end, void* spare)
       : data_(rows.row(first)), stride_(rows.stride) {
     const bool is_whole = first >= begin && first + kLanes <= end && !(kRagged && rows.has_seams);
     if (!is_whole || rows.depth_stride != 1 || rows.depth % kLanes) {
-      data_ = spare, stride_ = copy_padded(rows, first, begin, end, spare);
+      Raw* const copy = static_cast<Raw*>(spare);
+      data_ = copy, stride_ = copy_padded(rows, first, begin, end, copy);
     }
   }
 
-  INLINE const Stored::Raw* row(int number) const { return data_ + number * stride_; }
-  INLINE RealV read(int number, i64 d) const { return Stored::decode(load(row(number) + d)); }
+  INLINE const Raw* row(int number) const { return data_ + number * stride_; }
+  INLINE RealV read(int number, i64 d) const { return read_vector<Format>(row(number) + d); }
 
  private:
-  static NOINLINE i64 copy_padded(const Rows& rows, i64 first, i64 begin, i64 end, Stored::Raw* to) {
+  static NOINLINE i64 copy_padded(const Rows<Format>& rows, i64 first, i64 begin, i64 end, Raw* to) {
     const i64 stride = round_up(rows.depth, kLanes);
     clear(to, kLanes * stride);
     for (i64 row = first; row < lesser(first + kLanes, end); ++row, to += stride) {
       if (row < begin) continue;
-      const Stored::Raw* from = rows.row(row);
+      const Raw* from = rows.row(row);
       if (rows.depth_stride == 1) __builtin_memcpy(to, from, rows.depth * sizeof *to);
       else for (i64 d = 0; d < rows.depth; ++d) to[d] = from[d * rows.depth_stride];
     }
     return stride;
   }
 
-  const Stored::Raw* data_;
+  const Raw* data_;
   i64 stride_;
 };
 
 // Writes rows times `factor`, padded with zeros to whole vectors, in the layout that it returns.
-static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64 panel_stride) {
+template <class Format>
+static NOINLINE Right pack(const Rows<Format> rows, Real factor, Real* to, i64 step, i64 panel_stride) {
   const i64 whole_panels = rows.depth_stride == 1 ? rows.depth & -kPanel : 0;
   const i64 whole_vectors = rows.depth_stride == 1 ? rows.depth & -kLanes : 0;
   for (i64 row = 0; row < rows.count; ++row) {
-    const Stored::Raw* from = rows.row(row);
+    const auto* from = rows.row(row);
     Real* panel = to + row * step;
     for (i64 d = 0; d < whole_panels; d += kPanel, panel += panel_stride) {
-      UNROLL for (int v = 0; v < kPanel; v += kLanes) store(panel + v, Stored::decode(load(from + d + v)) * factor);
+      UNROLL for (int v = 0; v < kPanel; v += kLanes) store(panel + v, read_vector<Format>(from + d + v) * factor);
     }
     for (i64 d = whole_panels; d < whole_vectors; d += kLanes) {
-      store(panel + (d - whole_panels), Stored::decode(load(from + d)) * factor);
+      store(panel + (d - whole_panels), read_vector<Format>(from + d) * factor);
     }
     for (u64 d = whole_vectors; d < rows.depth; d += kLanes) {
-      const RealV rest = read_strided<Stored>(from + d * rows.depth_stride, rows.depth_stride, rows.depth - d);
+      const RealV rest = read_strided<Format>(from + d * rows.depth_stride, rows.depth_stride, rows.depth - d);
       store(to + row * step + d / kPanel * panel_stride + d % kPanel, rest * factor);
     }
   }
@@ -89,20 +94,20 @@ static NOINLINE Right pack(const Rows rows, Real factor, Real* to, i64 step, i64
 }
 
 // One row after another. Serves as a left operand too.
-INLINE Right pack_rows(const Rows& rows, Real factor, Real* to) {
+template <class Format> INLINE Right pack_rows(const Rows<Format>& rows, Real factor, Real* to) {
   return pack(rows, factor, to, round_up(rows.depth, kLanes), kPanel);
 }
 
 // One panel after another, which a product then reads as a single stream. `to` holds whole panels.
-INLINE Right pack_panels(const Rows& rows, Real factor, Real* to) {
+template <class Format> INLINE Right pack_panels(const Rows<Format>& rows, Real factor, Real* to) {
   return pack(rows, factor, to, lesser<i64>(round_up(rows.depth, kLanes), kPanel), kTileKeys * kPanel);
 }
 
 // Rows become columns, padded with zeros to whole vectors.
-static NOINLINE Right pack_transposed(const Rows rows, Stored::Raw* spare, Real* to) {
+template <class Format> static NOINLINE Right pack_transposed(const Rows<Format> rows, void* spare, Real* to) {
   const i64 panel_stride = round_up(rows.depth, kLanes) * kPanel;
   for (u64 first = 0; first < rows.count; first += kLanes) {
-    const RowBlock block(rows, first, 0, rows.count, spare);
+    const RowBlock<Format> block(rows, first, 0, rows.count, spare);
     Real* column = to + first / kPanel * panel_stride + first % kPanel;
     for (i64 d = 0; d < rows.depth; d += kLanes, column += kLanes * kPanel) {
       RealV square[kLanes];

@@ -1,21 +1,23 @@
 // Finds a tile of keys or of values, which lies in one piece or in the pages of a cache.
 
-class TileFinder {
+template <class Format> class TileFinder {
  public:
+  using Tensor = View<const typename Format::Raw, 4>;
+
   // In pages, the rows from kTileKeys on are those of the tile at `next`, so that they can be
   // fetched early. A row past the end of the sequence stands for its last one.
-  INLINE Rows find(const Attention& in, const View<const Stored::Raw, 4>& tensor, const Sequence& sequence,
+  INLINE Rows<Format> find(const Attention& in, const Tensor& tensor, const Sequence& sequence,
                    i64 head, const MaskedKeys& tile, i64 next) {
-    if (!kRagged || !in.pages.data) return Rows(tensor, tile.batch, head, sequence.first_key + tile.first, tile.count);
+    if (!kRagged || !in.pages.data) return Rows<Format>(tensor, tile.batch, head, sequence.first_key + tile.first, tile.count);
     list(in.pages, tensor, tile.batch, tile.first, sequence.keys, offsets_);
     list(in.pages, tensor, tile.batch, next, sequence.keys, offsets_ + kTileKeys);
-    Rows rows(tensor, 0, head, 0, tile.count);
+    Rows<Format> rows(tensor, 0, head, 0, tile.count);
     rows.offsets = offsets_, rows.has_seams = tensor.size[2] % kLanes;
     return rows;
   }
 
  private:
-  static NOINLINE void list(const View<const i32, 2>& pages, const View<const Stored::Raw, 4>& tensor, i64 batch,
+  static NOINLINE void list(const View<const i32, 2>& pages, const Tensor& tensor, i64 batch,
                             i64 first, i64 end, i64* offsets) {
     const i64 page_size = tensor.size[2], stride = tensor.stride[2];
     i64 key = lesser(first, end - 1), done = 0;

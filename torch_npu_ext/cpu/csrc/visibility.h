@@ -15,10 +15,13 @@ struct Sequence {
 
 // The inputs that the forward and the backward kernel share.
 struct Attention {
-  View<const Stored::Raw, 4> query, key, value;  // the last two are [page, head, row, depth] if paged
+  View<const Stored::Raw, 4> query;
+  View<const Keys::Raw, 4> key;  // this and the next are [page, head, row, depth] if paged
+  View<const Values::Raw, 4> value;
   BlockList partial, full;
   i64 q_block, kv_block;
   double scale;
+  Dropout dropout;  // only read if kDrops
   // Only a ragged call has these, and Python has checked their values.
   View<const Sequence, 1> sequences;
   View<const i64, 1> by_cost;  // the batch entries, the dearest first

@@ -64,13 +64,43 @@ struct Float16 {
   }
 };
 
+// The two float8 types are only read. Each is a half with bits left out.
+template <class Bytes> INLINE Vec<u16> widen_bytes(Bytes raw) {
+#if defined(__AVX2__) && !defined(__clang__)  // gcc would convert lane by lane
+  typedef char Chars __attribute__((vector_size(16)));
+  typedef i64 Pair __attribute__((vector_size(16)));
+  if constexpr (sizeof(raw) == 16) return (Vec<u16>)__builtin_ia32_pmovzxbw256((Chars)raw);
+  if constexpr (sizeof(raw) == 8) return (Vec<u16>)__builtin_ia32_pmovzxbw128((Chars)Pair{(i64)raw, 0});
+#endif
+  return convert<Vec<u16>>(raw);
+}
+
+struct Float8E5M2 {
+  using Raw = u8;
+  template <class Bytes> static INLINE F32 decode(Bytes raw) { return Float16::decode(widen_bytes(raw) << 8); }
+};
+
+struct Float8E4M3 {
+  using Raw = u8;
+  template <class Bytes> static INLINE F32 decode(Bytes raw) {
+    const Vec<u16> bits = widen_bytes(raw), size = bits & 0x7f;
+    // The largest size stands for NaN, and only it carries into the half's top bit of exponent.
+    const Vec<u16> half = (bits & 0x80) << 8 | (size | ((size + 1) & 0x80)) << 7;
+    return Float16::decode(half) * 256.0f;  // The two exponents' biases differ by 8.
+  }
+};
+
+template <class Format> INLINE RealV read_vector(const typename Format::Raw* from) {
+  return convert<RealV>(Format::decode(load(from)));
+}
+
 // Lanes from `count` on are 0.
 template <class Format>
 NOINLINE RealV read_strided(const typename Format::Raw* from, i64 stride, i64 count) {
-  if (stride == 1 && count >= kLanes) return Format::decode(load(from));
+  if (stride == 1 && count >= kLanes) return read_vector<Format>(from);
   Vec<typename Format::Raw> raw{};
   for (i64 lane = 0; lane < lesser<i64>(count, kLanes); ++lane) raw[lane] = from[lane * stride];
-  return Format::decode(raw);
+  return convert<RealV>(Format::decode(raw));
 }
 
 // Writes `count` values, times `factor`, to consecutive elements.

@@ -26,6 +26,7 @@ def plan(job: NpuJob) -> OneLaunch | Obstacle:
         masking=lambda: mask.masking()._replace(slopes=_slopes(job)),
         count_pairs=mask.count_pairs,
         trials=(SLOPES_IN_DOCUMENTS if mask.trials else SLOPES,),
+        count_laid_out=mask.count_laid_out,
     )
 
 

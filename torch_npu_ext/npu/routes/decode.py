@@ -6,7 +6,7 @@ import torch
 
 from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.meta.attention.flex_attention import Results
-from torch_npu_ext.meta.attention.routes import FUSED, Obstacle, Route
+from torch_npu_ext.meta.attention.routes import FUSED, NARROW_KEYS, Obstacle, Route
 from torch_npu_ext.npu import strips
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.facts import Facts
@@ -85,7 +85,7 @@ def forward(job: NpuJob, plan: DecodePlan) -> Results:
 ROUTE = Route(
     name="fused_decode",
     family=FUSED,
-    accepts=frozenset(),
+    accepts=frozenset({NARROW_KEYS.cause}),
     plan=plan,
     forward=forward,
     backward=None,

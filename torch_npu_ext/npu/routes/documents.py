@@ -51,6 +51,9 @@ def launch_for(job: NpuJob, sequences: Sequences) -> OneLaunch:
         masking=lambda: _masking(job, sequences),
         count_pairs=lambda: job.call.extents[1] * sequences.pairs,
         trials=(DOCUMENTS,) if sequences.query_lengths.all() else (DOCUMENTS, UNSEEN_KEYS),
+        count_laid_out=lambda: (
+            job.call.extents[1] * int(sequences.query_lengths @ sequences.key_lengths)
+        ),
     )
 
 

@@ -49,6 +49,7 @@ def plan(job: NpuJob) -> OneLaunch | Obstacle:
         masking=lambda: job.memo.get(("gathered", call.key.shape[1]), lambda: _masking(job, seen)),
         count_pairs=lambda: _pairs(job, longest),
         trials=(GATHERING,),
+        count_laid_out=lambda: _pairs(job, longest),
     )
 
 

@@ -10,12 +10,18 @@ from collections.abc import Mapping
 import torch
 
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
-from torch_npu_ext.meta.attention.routes import LEARNED, PORTABLE, PYTHON_MOD, ROW_MAX, Plan, Route
+from torch_npu_ext.meta.attention.routes import (
+    EVERY_FEATURE,
+    PORTABLE,
+    Plan,
+    Route,
+)
 from torch_npu_ext.mods.derivatives import differentiate
 from torch_npu_ext.npu import budget, prices, strips
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
 from torch_npu_ext.npu.targets.interface import Array, is_static
+from torch_npu_ext.portable import dropout
 from torch_npu_ext.portable.mod_values import through_score_mod
 from torch_npu_ext.portable.tiles import per_head_product, per_key_product, row_terms, shift_for
 
@@ -30,6 +36,8 @@ def _strips(job: NpuJob) -> list[Strip]:
         return [job.whole()]
     scores = math.prod(job.call.extents[:2]) * job.dtype.itemsize
     width = max(scores, budget.bytes_per_pair(job.facts.mods.score, job.call.extents))
+    if job.call.dropout:
+        width = max(width, math.prod(job.call.extents[:2]) * dropout.BYTES_PER_PAIR)
     worth = _MARGIN * _LAUNCHES_PER_STRIP * prices.LAUNCH / prices.traffic(_PASSES * scores)
     return strips.cut(job, width, pairs_per_strip=worth)
 
@@ -51,11 +59,12 @@ def _modified(job: NpuJob, strip: Strip, scores: Array, indices: Mapping[str, Ar
 
 
 def attend(job: NpuJob, strip: Strip) -> RowResults:
-    queries, keys, values = _operands(job, strip)
-    scores = _modified(job, strip, per_head_product(queries, keys.mT), job.pairs.indices(strip))
+    (queries, keys, values), indices = _operands(job, strip), job.pairs.indices(strip)
+    scores = _modified(job, strip, per_head_product(queries, keys.mT), indices)
     row_max = scores.amax(3, keepdim=True)
     weights = (scores - shift_for(row_max)).exp()
     row_sum = weights.sum(3, keepdim=True)
+    weights = dropout.dropping(job.call.dropout, indices)(weights)
     out = (per_head_product(weights, values) / row_sum).masked_fill(row_sum == 0, 0)
     return RowResults(out=out.to(job.call.query.dtype), row_max=row_max, row_sum=row_sum)
 
@@ -75,7 +84,8 @@ def pull_back(
     grad_rows = rows.grad_out.to(job.dtype)
     scores = per_head_product(queries, keys.mT)
     weights = (_modified(job, strip, scores, indices) - shift).exp() * inverse_sum
-    grad = (per_head_product(grad_rows, values.mT) - delta) * weights
+    drop = dropout.dropping(job.call.dropout, indices)
+    grad = (drop(per_head_product(grad_rows, values.mT)) - delta) * weights
     if pairs.score_mod:
         gradient = differentiate(pairs.score_mod, wanted.tensors)
         inputs = {**indices, "score": scores, "grad": grad}
@@ -90,7 +100,7 @@ def pull_back(
     return StripGradients(
         query=per_head_product(grad, keys) * job.call.scale if wanted.query else None,
         key=per_key_product(grad, queries, keys) if wanted.key else None,
-        value=per_key_product(weights, grad_rows, keys) if wanted.value else None,
+        value=per_key_product(drop(weights), grad_rows, keys) if wanted.value else None,
     )
 
 
@@ -112,8 +122,7 @@ def backward(job: NpuJob, plan: object, upstream: Upstream, wanted: Wanted) -> G
 ROUTE = Route(
     name=PORTABLE,
     family=PORTABLE,
-    # Mods outside the closed set never reach the op. portable/python/ runs them for this route.
-    accepts=frozenset({ROW_MAX.cause, LEARNED.cause, PYTHON_MOD}),
+    accepts=EVERY_FEATURE,
     plan=lambda job: Plan("ordinary ops on strips of queries"),
     forward=forward,
     backward=backward,

@@ -3,13 +3,13 @@
 import torch
 
 from torch_npu_ext.meta.attention.flex_attention import Gradients, Results, Upstream, Wanted
-from torch_npu_ext.meta.attention.routes import FUSED, ROW_MAX, Obstacle, Plan, Route
+from torch_npu_ext.meta.attention.routes import FUSED, VENDOR_FEATURES, Obstacle, Plan, Route
 from torch_npu_ext.npu import budget, prices, strips
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.facts import Facts
 from torch_npu_ext.npu.job import NpuJob, RowResults, StripGradients
 from torch_npu_ext.npu.pairs import Strip
-from torch_npu_ext.npu.targets.interface import Masking
+from torch_npu_ext.npu.targets.interface import Masking, is_static
 
 # For both ways: evaluating a strip's mask, picking its keys and adding up their gradients.
 _LAUNCHES_PER_STRIP = 40
@@ -43,6 +43,8 @@ def _strips(job: NpuJob) -> list[Strip]:
             budget.planes(varies_with | {"batch"}, extents),
             budget.bytes_per_pair(facts.mods.score, extents),
         )
+    if is_static(width, *extents[:2]):
+        width = max(width, vendor.dropout_bytes(facts, extents[0] * extents[1]))
     return strips.cut(job, width)
 
 
@@ -74,7 +76,7 @@ def backward(job: NpuJob, plan: Plan, upstream: Upstream, wanted: Wanted) -> Gra
 ROUTE = Route(
     name="fused_strips",
     family=FUSED,
-    accepts=frozenset({ROW_MAX.cause}),
+    accepts=VENDOR_FEATURES,
     plan=plan,
     forward=forward,
     backward=backward,

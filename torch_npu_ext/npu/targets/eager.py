@@ -1,11 +1,13 @@
 """Runs the Ascend routes on tensors, through ATen and torch_npu's ops."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_npu_ext.compat.torch_npu import dropout_bits
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
 from torch_npu_ext.npu.chips import TrainingOps, training_ops
 from torch_npu_ext.npu.targets.interface import SLOPES, Launch, PagedLaunch, build_compressed_mask
@@ -89,13 +91,20 @@ class EagerTarget:
         ops, masking = torch.ops.npu, launch.masking
         if masking.slopes is not None:
             return TrainingOps(ops.npu_fusion_attention_v2, ops.npu_fusion_attention_grad_v2)
-        if masking.layout is not None:  # Every chip has these, and they take lengths as lists.
+        # Every chip has these. They take lengths as lists, and dropout's bits from the caller.
+        if masking.layout is not None or launch.dropout:
             return TrainingOps(ops.npu_fusion_attention, ops.npu_fusion_attention_grad)
         return training_ops(self._device)
 
     def attention(self, launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
+        operands, settings = _operands(launch), _settings(launch)
+        if launch.dropout:
+            # Left to itself, the op would draw a seed of its own, which backward never learns.
+            drawn = _drawn(launch, operands, settings)
+            settings["dropout_mask"] = dropout_bits(launch.query, launch.dropout.p, **drawn)
+            settings |= {"seed": drawn["seed"], "offset": drawn["offset"]}
         out, row_max, row_sum, *_ = self._ops(launch).forward(
-            *_operands(launch), scale=launch.scale, **_settings(launch)
+            *operands, scale=launch.scale, **settings
         )
         if (layout := launch.masking.layout) is None:
             return out, row_max, row_sum
@@ -107,14 +116,17 @@ class EagerTarget:
         if (layout := launch.masking.layout) is not None:
             grad_out, out = map(layout.queries_in, (grad_out, out))
             row_max, row_sum = map(layout.statistic_in, (row_max, row_sum))
+        operands, settings = _operands(launch), _settings(launch)
+        if launch.dropout:
+            settings |= _drawn(launch, operands, settings)
         query, key, value, *_ = self._ops(launch).backward(
-            *_operands(launch),
+            *operands,
             dy=grad_out,
             softmax_max=row_max.contiguous(),
             softmax_sum=row_sum.contiguous(),
             attention_in=out,
             scale_value=launch.scale,
-            **_settings(launch),
+            **settings,
         )
         if layout is None:
             return query, key, value
@@ -154,6 +166,25 @@ def _operands(launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
     return layout.queries_in(launch.query), layout.keys_in(launch.key), layout.keys_in(launch.value)
 
 
+def _drawn(launch: Launch, operands: Sequence[Tensor], settings: dict[str, Any]) -> dict[str, int]:
+    """The three numbers from which the vendor makes dropout's bits."""
+    assert launch.dropout is not None
+    if not launch.dropout.seed.is_cpu and is_capturing():
+        raise NotImplementedError(
+            "flex_attention: the vendor's dropout takes its seed from the host, so an aclgraph "
+            "cannot capture this compiled call. Pass kernel_options={'route': 'portable'}."
+        )
+    query, key, _ = operands
+    if settings["input_layout"] == "TND":
+        ends = (settings["actual_seq_qlen"], settings["actual_seq_kvlen"])
+        lengths = (map(operator.sub, each, [0, *each]) for each in ends)
+        pairs = query.shape[1] * sum(map(operator.mul, *lengths))
+    else:
+        pairs = query.shape[:3].numel() * key.shape[2]
+    seed, offset = launch.dropout.seed.tolist()
+    return {"seed": seed ^ launch.dropout.salt, "offset": offset, "numels": pairs}
+
+
 def _settings(launch: Launch) -> dict[str, Any]:
     masking = launch.masking
     hidden, bias, prefixes = masking.hidden, masking.bias, masking.prefixes
@@ -169,6 +200,7 @@ def _settings(launch: Launch) -> dict[str, Any]:
         f"pre_{tokens}": masking.pre_tokens,
         f"next_{tokens}": masking.next_tokens,
         "prefix": prefixes,
+        "keep_prob": launch.keep_prob,
         "inner_precise": launch.inner_precise,
         **({} if masking.slopes is None else {"pse": masking.slopes, "pse_type": SLOPES}),
         **({} if masking.layout is None else masking.layout.settings()),

@@ -155,6 +155,8 @@ class GeTarget:
             prefix = self.full(launch.query.shape[:1], masking.prefixes[0], torch.int64).node
         if masking.slopes is not None:
             inputs["pse_shift" if name.endswith("Grad") else "real_shift"] = masking.slopes.node
+        if launch.dropout:
+            inputs["drop_mask"] = self._dropout_bits(launch)
         nodes = _call(
             name,
             *(operand.node for operand in launch.qkv),
@@ -164,6 +166,7 @@ class GeTarget:
             head_num=launch.query.shape[1],
             input_layout="BNSD",
             scale_value=launch.scale,
+            keep_prob=launch.keep_prob,
             sparse_mode=masking.sparse_mode,
             pre_tockens=masking.pre_tokens,
             next_tockens=masking.next_tokens,
@@ -172,6 +175,17 @@ class GeTarget:
         if masking.slopes is not None:
             set_on_latest_node("pse_type", SLOPES)  # The wrapper is older than this attribute.
         return nodes
+
+    def _dropout_bits(self, launch: Launch) -> Any:
+        assert launch.dropout is not None
+        seed, offset = (launch.dropout.seed.narrow(0, place, 1) for place in (0, 1))
+        return ge().StatelessDropOutGenMask(
+            size_list([math.prod(launch.query.shape[:3]) * launch.key.shape[2]]),
+            constant(launch.keep_prob, launch.query.dtype).node,
+            (seed ^ launch.dropout.salt).reshape().node,
+            constant(0, torch.int64).node,
+            self.cat([self.full((1,), 0, torch.int64), offset], 0).node,
+        )
 
     def decode(self, launch: Launch) -> tuple[GeArray, GeArray]:
         query, key, value = launch.qkv

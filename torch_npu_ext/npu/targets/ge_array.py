@@ -76,8 +76,11 @@ class GeArray:
     __ge__ = _operator("GreaterEqual", dtype=torch.bool)
     __eq__ = _operator("Equal", dtype=torch.bool)  # type: ignore[assignment]
     __ne__ = _operator("NotEqual", dtype=torch.bool)  # type: ignore[assignment]
-    __and__, __or__ = _operator("LogicalAnd"), _operator("LogicalOr")
+    __or__, __xor__ = _operator("LogicalOr"), _operator("BitwiseXor")
     clamp_min, clamp_max = _operator("Maximum"), _operator("Minimum")
+
+    def __and__(self, other: Any) -> "GeArray":
+        return pointwise("LogicalAnd" if self.dtype is torch.bool else "BitwiseAnd", self, other)
 
     def __invert__(self) -> "GeArray":
         return pointwise("LogicalNot", self)

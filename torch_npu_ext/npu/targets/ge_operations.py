@@ -54,7 +54,7 @@ def _shift(name: str, x: GeArray, y: GeArray) -> GeArray:
 OPERATIONS: dict[str, Callable[..., GeArray]] = {
     **{name: functools.partial(pointwise, node) for name, node in _DIRECT.items()},
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")},
-    "and": _bitwise("BitwiseAnd", operator.and_),
+    "and": operator.and_,
     "or": _bitwise("BitwiseOr", operator.or_),
     "xor": _bitwise("BitwiseXor", lambda x, y: ~(x == y)),
     "not": _bitwise("Invert", operator.invert),

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from torch_npu_ext.meta.attention.dropout import Dropout
+
 Array = Any
 Size = Any
 ANY_DISTANCE = 2**31 - 1
@@ -68,10 +70,15 @@ class Launch(NamedTuple):
     value: Array
     scale: float
     masking: Masking
+    dropout: Dropout | None = None
 
     @property
     def qkv(self) -> tuple[Array, Array, Array]:
         return self.query, self.key, self.value
+
+    @property
+    def keep_prob(self) -> float:
+        return 1 - self.dropout.p if self.dropout else 1.0
 
     @property
     def inner_precise(self) -> int:

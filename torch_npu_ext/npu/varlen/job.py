@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.meta.attention.arguments import VarlenArguments, is_on_npu
+from torch_npu_ext.meta.attention.dropout import Dropout
 from torch_npu_ext.meta.attention.flex_attention import (
     UNWANTED_SHAPE,
     Gradients,
@@ -64,6 +65,7 @@ class RaggedJob:
     ) -> None:
         self.args, self.program, self.sizes = args, program, Sizes.of(args)
         self.scale = resolved_scale(args.scale, args.query.shape[2])
+        self.dropout = Dropout.of(args)
         columns = () if args.block_table is None else args.block_table.shape[1:]
         self.is_empty = has_no_pairs((*self.sizes, *args.longest, *columns))
         self.target, self.known, self.hints = target, known, parse_hints(known.hints)

@@ -51,7 +51,9 @@ def plan(job: RaggedJob) -> PackedPlan | Obstacle:
         reason = "the mask is not proved to be a band around the diagonal"
         return vendor.not_this_route("mask", reason)
     query, key, value = map(as_one_entry, job.args.qkv)
-    call = AttentionCall(query, key, value, _NO_MODS, Captures((), (), ()), None, scale)
+    call = AttentionCall(
+        query, key, value, _NO_MODS, Captures((), (), ()), None, scale, job.dropout
+    )
     memo = job.memo.get(("documents", band, job.sizes.heads), Memo)
     whole = NpuJob(
         target=job.target,

@@ -17,10 +17,10 @@ from torch_npu_ext.meta.attention.flex_attention import (
     Wanted,
 )
 from torch_npu_ext.meta.attention.routes import (
+    EVERY_FEATURE,
     FUSED,
-    LEARNED,
     PORTABLE,
-    ROW_MAX,
+    VENDOR_FEATURES,
     Obstacle,
     Plan,
     Route,
@@ -65,10 +65,13 @@ def _flex_job(job: RaggedJob, group: Group, qkv: Sequence[Array] | None = None) 
     tensors = [*job.args.tensors, *group.tables[:_TABLES_OF_MODS]]
     query, key, value = qkv or known.qkv
     captures = job.args.captures._replace(tensors=tensors)
+    dropout = job.dropout and job.dropout._replace(entries=group.tables.numbers)
+    if dropout and group.on_host:
+        dropout = dropout.for_part(int(group.on_host.numbers[0]))
     return NpuJob(
         target=job.target,
         known=known,
-        call=known._replace(query=query, key=key, value=value, captures=captures),
+        call=known._replace(query=query, key=key, value=value, captures=captures, dropout=dropout),
         hints=job.hints,
         under_ge=job.under_ge,
         may_read_host=job.may_read_host,
@@ -160,27 +163,27 @@ def _plan_fused(job: RaggedJob) -> Plan | Obstacle:
 
 
 def _pick_fused(job: RaggedJob, padded: NpuJob) -> tuple[Route, Any]:
-    may_decode = job.hints.ignores_row_max and known_true(padded.facts.call.extents[2] == 1)
+    is_plain = job.hints.ignores_row_max and not job.dropout
+    may_decode = is_plain and known_true(padded.facts.call.extents[2] == 1)
     if may_decode and not isinstance(plan := decode.plan(padded), Obstacle):
         return decode.ROUTE, plan
     return strips.ROUTE, strips.plan(padded)
 
 
 def _route(
-    name: str, family: str, accepts: Sequence[Obstacle], plan: Callable[..., Any], pick: Pick
+    name: str, family: str, accepts: frozenset[str], plan: Callable[..., Any], pick: Pick
 ) -> Route:
     forward, backward, count_pairs = (
         functools.partial(function, pick) for function in (_forward, _backward, _count_pairs)
     )
-    causes = frozenset(feature.cause for feature in accepts)
-    return Route(name, family, causes, plan, forward, backward, count_pairs)  # type: ignore[arg-type]
+    return Route(name, family, accepts, plan, forward, backward, count_pairs)  # type: ignore[arg-type]
 
 
-FUSED_ROUTE = _route("fused_padded", FUSED, [ROW_MAX], _plan_fused, _pick_fused)
+FUSED_ROUTE = _route("fused_padded", FUSED, VENDOR_FEATURES, _plan_fused, _pick_fused)
 PORTABLE_ROUTE = _route(
     PORTABLE,
     PORTABLE,
-    [ROW_MAX, LEARNED],
+    EVERY_FEATURE,
     lambda job: Plan("ordinary ops on padded groups of sequences"),
     lambda job, padded: (portable.ROUTE, None),
 )

@@ -16,6 +16,8 @@ from torch_npu_ext.compat.checkpoint import checkpoint
 from torch_npu_ext.compat.tracing import has_values, is_recording_graph
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.block_lists import FULL, PARTIAL, BlockLists, check_list_values
+from torch_npu_ext.meta.attention.dropout import Dropout
+from torch_npu_ext.portable.dropout import dropping
 from torch_npu_ext.portable.python.mapped_mod import MappedMod
 from torch_npu_ext.portable.tiles import (
     TILE_QUERIES,
@@ -35,6 +37,7 @@ class PythonCall(NamedTuple):
     mask_mod: Callable[..., Any] | None
     lists: BlockLists | None
     scale: float
+    dropout: Dropout | None = None
 
 
 _MIXED_KEYS_AT_ONCE = 256
@@ -159,6 +162,7 @@ class _Strips:
         weights = (scores - shift_for(row_max)).exp()
         row_sum = weights.sum(-1, keepdim=True)
         row_sum = row_sum.masked_fill(row_sum == 0, 1.0)
+        weights = dropping(self._call.dropout, keys.indices)(weights)
         out = per_head_product(weights, value.to(dtype)) / row_sum
         return out.to(query.dtype), (row_max + row_sum.log())[..., 0], row_max[..., 0]
 

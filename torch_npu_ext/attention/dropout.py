@@ -1,0 +1,43 @@
+"""Draws the seed of a call's dropout, outside the op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.compat.autograd import inside_transform
+from torch_npu_ext.compat.torchair import is_npugraph_ex_tracing
+from torch_npu_ext.compat.tracing import has_values
+from torch_npu_ext.meta.attention.arguments import is_on_npu
+from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
+from torch_npu_ext.npu.targets.eager import is_capturing
+
+_VENDOR_STEP = 12  # The vendor's attention advances its generator by this much.
+
+
+def draw_seed(query: Tensor) -> Tensor:
+    """From the default generator of the query's device."""
+    if is_on_npu(query) and has_values(query) and not inside_transform() and not is_capturing():
+        return _next_state(torch.get_device_module("npu").default_generators[query.device.index])
+    # torchair draws integers through float32, so a higher bound would add no bits there.
+    return torch.randint(2**31, SEED_SHAPE, device=query.device)
+
+
+def _next_state(generator: torch.Generator) -> Tensor:
+    """The vendor's op wants its seed on the host. This way costs no launch and no wait."""
+    seed, offset = generator.initial_seed(), generator.get_offset()
+    generator.set_offset(offset + _VENDOR_STEP)
+    return torch.tensor([(seed + 2**63) % 2**64 - 2**63, offset], device="cpu")
+
+
+def seeded(arguments: Any) -> Any:
+    """The arguments of either op, with a new seed if they have dropout."""
+    if not arguments.dropout_p:
+        return arguments
+    return with_seed(arguments, draw_seed(arguments.query))
+
+
+def with_seed(arguments: Any, seed: Tensor) -> Any:
+    # Backward may run outside the capture, and must still take the route that forward took.
+    is_replayed = is_on_npu(seed) and (is_capturing() or is_npugraph_ex_tracing())
+    return arguments._replace(dropout_seed=seed).with_hints(replayed=is_replayed)
