@@ -146,7 +146,7 @@ def test_backward_gets_every_argument_of_forward():
             seen[func] = args
             return func(*args, **(kwargs or {}))
 
-    forward = [*arguments(route="portable"), "in_graph"]
+    forward = [*arguments(route="portable"), "in_graph", 0.25, torch.tensor([3, 4])]
     assert len(forward) == len(ops.flex_attention.default._schema.arguments)
     with Noting():
         ops.flex_attention(*forward)[0].sum().backward()
