@@ -92,7 +92,7 @@ def test_each_op_without_a_simulation_raises_and_names_itself(npu):
         and op.name() not in simulated
         and op._schema.name not in dispatch.KEPT
     ]
-    assert len(refused) > (361 if IS_FIRST_TORCH_NPU else 381)
+    assert len(refused) > (360 if IS_FIRST_TORCH_NPU else 380)
     device_key = torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1)
     for op in refused:
         with pytest.raises(NotImplementedError, match=f"operator {re.escape(op.name())}\\. You"):

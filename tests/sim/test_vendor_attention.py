@@ -354,7 +354,6 @@ def test_the_backward_checks_what_was_saved(npu, changes, message):
 @pytest.mark.parametrize(
     ("call", "settings"),
     [
-        (fusion, {"keep_prob": 0.5}),
         (fusion, {"actual_seq_qlen": [5, 10]}),
         (fusion, {"padding_mask": half(SQ, SKV)}),
         (fusion, {"pse": half(1, N, 1024, SKV), "query": half(B, N, 1025, D)}),

@@ -68,6 +68,7 @@ class _Device:
         self.groups: dict[int, list[Task]] = {}
         # A task is named by its place, because an update may replace it while it is queued.
         self.queue: collections.deque[tuple[list[Task], int]] = collections.deque()
+        self.is_replaying = False
 
     def _open(self) -> Recording:
         if self.recording is None:
@@ -146,8 +147,12 @@ class _Device:
     def _resume(self) -> None:
         waiting, self.queue = self.queue, collections.deque()  # A task that raises ends the replay.
         cann.runtime().sim_set_replay_stopped(False)
-        while waiting and waiting[0][0][waiting[0][1]].run() is not False:
-            waiting.popleft()
+        self.is_replaying = True
+        try:
+            while waiting and waiting[0][0][waiting[0][1]].run() is not False:
+                waiting.popleft()
+        finally:
+            self.is_replaying = False
         self.queue = waiting
         cann.runtime().sim_set_replay_stopped(bool(waiting))
 
@@ -186,6 +191,10 @@ def recording() -> Recording | None:
     if npu.current_stream() == npu.default_stream():
         refuse("work on the default stream")
     return None
+
+
+def is_replaying() -> bool:
+    return _device.is_replaying
 
 
 def refuse(what: str) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.sim import aclgraph, counting
+from torch_npu_ext.sim import aclgraph, counting, randomness
 
 # Arguments that the device also takes from the CPU, beyond the 0-dim tensors that any op takes.
 HOST_ARGUMENTS = {
@@ -76,25 +76,15 @@ def _wrap_numbers(op: Any, arguments: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def _device_randomness(arguments: dict[str, Any]) -> Iterator[None]:
     """Draws from the device's seed and offset, and leaves the CPU's generator as it was."""
-    npu = torch.get_device_module("npu")
-    npu.init()
-    source = arguments.get("generator") or npu.default_generators[npu.current_device()]
-    if source.device.type != "npu":
-        raise RuntimeError(
-            f"Expected a 'npu' device type for generator but found '{source.device.type}'"
-        )
-    generator = torch.Generator()
-    if not aclgraph.recording():  # A captured op draws at each replay.
-        offset = source.get_offset()
-        source.set_offset(offset + 4)  # it must stay a multiple of 4
-        generator.manual_seed(hash((source.initial_seed(), offset)))
+    state = randomness.take_state(4, arguments.get("generator"))  # It must stay a multiple of 4.
+    generator = torch.Generator().manual_seed(hash(state))
     if "generator" in arguments:
         arguments["generator"] = generator
         yield
         return
-    state = torch.get_rng_state()
+    before = torch.get_rng_state()
     torch.set_rng_state(generator.get_state())
     try:
         yield
     finally:
-        torch.set_rng_state(state)
+        torch.set_rng_state(before)

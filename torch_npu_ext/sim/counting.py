@@ -74,6 +74,8 @@ def note_memory(scratch_bytes: int = 0) -> None:
 
 
 def count_launch(name: str) -> None:
+    if _is_paused.get():
+        return
     with _lock:
         for counted in _open:
             counted.launches[name] += 1

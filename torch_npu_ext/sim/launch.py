@@ -20,6 +20,7 @@ class Kernel:
     """Calls `function` with every argument of the op's schema, by keyword.
 
     `host_arguments` may be CPU tensors, and the results at `host_results` stay on the CPU.
+    In a capture a vendor op leaves them on the device, where a replay can renew them.
     """
 
     def __init__(
@@ -68,8 +69,9 @@ class Kernel:
             if len(schema.returns) == 1:
                 results = call.lift(results)
             elif schema.returns:
+                on_cpu = () if recording and self.op.namespace == "npu" else self.host_results
                 results = tuple(
-                    result if position in self.host_results else call.lift(result)
+                    result if position in on_cpu else call.lift(result)
                     for position, result in enumerate(results)
                 )
             else:

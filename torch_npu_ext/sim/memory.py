@@ -63,6 +63,11 @@ def to_device(tensor: Tensor) -> Tensor:
     return copy
 
 
+def is_device_memory(alias: Tensor) -> bool:
+    """Whether a kernel's CPU tensor stands for one on the device."""
+    return bool(cann.runtime().sim_is_device_memory(alias.data_ptr(), alias.element_size()))
+
+
 def device_bytes(address: int, size: int) -> Tensor:
     """The uint8 tensor at a device address."""
     in_range = 0 <= address < 2**64 and 0 <= size < 2**64
