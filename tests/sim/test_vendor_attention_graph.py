@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torchair
+import vendor_oracle
 from torch import Tensor
 from torchair._ge_concrete_graph import ge_apis as ge
 
@@ -39,6 +40,38 @@ def _(q, k, v, dy, bias, mask, meta_outputs=None):
     return out, *ge.FlashAttentionScoreGrad(
         q, k, v, dy, pse_shift=bias, attention_in=out, **saved, **shared
     )
+
+
+@torch.library.custom_op("vendor_test::dropout_step", mutates_args=())
+def dropout_step(
+    q: Tensor, k: Tensor, v: Tensor, dy: Tensor, state: Tensor, keep_prob: float, bits: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gives the output, three gradients and the mask. With no `bits`, it feeds no mask."""
+    raise RuntimeError("dropout_step exists only as a GE graph.")
+
+
+@dropout_step.register_fake
+def _(q, k, v, dy, state, keep_prob, bits):
+    mask = q.new_empty((bits + 127) // 128 * 16, dtype=torch.uint8)
+    return *(torch.empty_like(x) for x in (dy, q, k, v)), mask
+
+
+@torchair.register_fx_node_ge_converter(torch.ops.vendor_test.dropout_step.default)
+def _(q, k, v, dy, state, keep_prob, bits, meta_outputs=None):
+    zero = ge.Const(0, dtype=torchair.ge.DataType.DT_INT64)
+    seed, offset = ge.Unpack(state, num=2, axis=0)
+    prob = ge.Cast(keep_prob, dst_type=q.dtype)
+    mask = ge.StatelessDropOutGenMask([bits], prob, seed, zero, ge.Pack([zero, offset], N=2))
+    unfed = ["atten_mask", "padding_mask", "prefix", "actual_seq_qlen", "actual_seq_kvlen"]
+    shared = dict.fromkeys([*unfed, "q_start_idx", "kv_start_idx"])
+    shared |= {"head_num": N, "input_layout": "BNSD", "scale_value": SCALE}
+    shared |= {"drop_mask": mask if bits else None, "keep_prob": keep_prob}
+    row_max, row_sum, _, out = ge.FlashAttentionScore(q, k, v, real_shift=None, **shared)
+    saved = {"softmax_max": row_max, "softmax_sum": row_sum, "softmax_in": None}
+    *gradients, _ = ge.FlashAttentionScoreGrad(
+        q, k, v, dy, pse_shift=None, attention_in=out, **saved, **shared
+    )
+    return out, *gradients, mask
 
 
 def make_inputs():
@@ -104,6 +137,43 @@ def test_forward_and_backward_with_a_bias(npu):
     assert counted.launches["ge::FlashAttentionScore"] == 1
     assert counted.launches["ge::FlashAttentionScoreGrad"] == 1
     assert counted.score_pairs == 2 * B * N * VISIBLE.sum()
+
+
+@pytest.mark.compiles
+@pytest.mark.simulator
+def test_dropout_follows_a_seed_and_an_offset_given_at_run_time(npu):
+    *qkv, _ = make_inputs()
+    dy, masks = torch.randn(B, N, SQ, D).half(), []
+    step = graph_mode(lambda *inputs: dropout_step(*inputs, 0.75, B * N * SQ * SKV))
+    for state in ([1, 0], [1, 12], [2, 0], [1, 0]):
+        *results, mask = step(*(x.to(npu) for x in (*qkv, dy, torch.tensor(state))))
+        kept = vendor_oracle.bits_of(mask, B, N, SQ, SKV)
+        assert 0.65 < kept.mean() < 0.85
+        leaves = [x.double().requires_grad_() for x in qkv]
+        out, _ = vendor_oracle.reference(*leaves, scale=SCALE, dropout=kept / 0.75)
+        expected = out.detach(), *torch.autograd.grad(out, leaves, dy.double())
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_near(actual, wanted)
+        masks.append(tuple(mask.tolist()))
+    assert masks[3] == masks[0]
+    assert len(set(masks)) == 3
+
+
+@pytest.mark.compiles
+@pytest.mark.simulator
+@pytest.mark.parametrize(
+    ("keep_prob", "bits", "message"),
+    [
+        (0.5, 0, "keep_prob is 0.5, but it must be below 1 with a drop_mask, and 1 without"),
+        (1.0, 360, "keep_prob is 1.0, but it must be below 1 with a drop_mask"),
+        (0.5, 256, "drop_mask is 32 bytes, but it must have a bit for each of the 360 scores"),
+    ],
+)
+def test_dropout_needs_a_probability_and_a_whole_mask(npu, keep_prob, bits, message):
+    q, k, v, _ = (x.to(npu) for x in make_inputs())
+    step = graph_mode(lambda *inputs: dropout_step(*inputs, keep_prob, bits))
+    with pytest.raises(RuntimeError, match=message):
+        step(q, k, v, q + 1, torch.tensor([1, 0]).to(npu))
 
 
 @pytest.mark.compiles

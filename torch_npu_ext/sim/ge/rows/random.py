@@ -3,10 +3,8 @@
 As on the device, the numbers depend on the seed and offset alone. They are not the device's.
 """
 
-import hashlib
 import math
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -20,19 +18,17 @@ from torch_npu_ext.sim.ge.rows.operands import (
     widened,
 )
 from torch_npu_ext.sim.ge.table import row
+from torch_npu_ext.sim.randomness import draw_mask, mask_bytes, seed_from, unpack_mask
 
 _PHILOX = 1
-_MASK_BLOCK_BITS = 128
+
+
+def _seed(*state: Tensor | None) -> int:
+    return seed_from(*(part.flatten().tolist() for part in state if part is not None))
 
 
 def _generator(*state: Tensor | None) -> torch.Generator:
-    words = [part.flatten().tolist() for part in state if part is not None]
-    digest = hashlib.blake2b(repr(words).encode(), digest_size=8).digest()
-    return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
-
-
-def _mask_bits(elements: int) -> int:
-    return math.ceil(elements / _MASK_BLOCK_BITS) * _MASK_BLOCK_BITS
+    return torch.Generator().manual_seed(_seed(*state))
 
 
 @row("StatelessRandomUniformV2")
@@ -65,15 +61,17 @@ def dropout_mask(
     shape: Tensor, prob: Tensor, seed: Tensor, seed1: Tensor, offset: Tensor | None
 ) -> Tensor:
     """One bit for each element, set with probability `prob` to keep it."""
-    bits = _mask_bits(math.prod(integers(shape)))
-    draws = torch.rand(bits, generator=_generator(seed, seed1, offset), dtype=torch.float32)
-    return torch.from_numpy(numpy.packbits((draws < scalar(prob)).numpy(), bitorder="little"))
+    bits, keep_prob = math.prod(integers(shape)), float(scalar(prob))
+    require(0 <= keep_prob <= 1, f"prob must be from 0 to 1, not {keep_prob}.")
+    words = scalar(seed), scalar(seed1)
+    if offset is not None:  # The vendor's own callers all give the two halves of 128 bits.
+        require(offset.shape == (2,), f"offset must have the shape [2], not {list(offset.shape)}.")
+    return draw_mask(bits, keep_prob, _seed(*words, offset, torch.tensor(bits)))
 
 
 @row("DropOutDoMask")
 def apply_dropout_mask(x: Tensor, mask: Tensor, keep_prob: Tensor) -> Tensor:
-    size = _mask_bits(x.numel()) // 8
+    size = mask_bytes(x.numel())
     require(mask.numel() == size, f"mask must have {size} bytes, not {mask.numel()}.")
-    bits = numpy.unpackbits(mask.flatten().numpy(), count=x.numel(), bitorder="little")
-    kept = torch.from_numpy(bits).bool().view(x.shape)
+    kept = unpack_mask(mask, x.numel()).view(x.shape)
     return torch.where(kept, widened(x) / scalar(keep_prob), 0).to(x.dtype)

@@ -20,12 +20,14 @@ def flash_attention_score(
     key: Tensor,
     value: Tensor,
     real_shift: Tensor | None,
+    drop_mask: Tensor | None,
     atten_mask: Tensor | None,
     prefix: Tensor | None,
     q_start_idx: Tensor | None,
     kv_start_idx: Tensor | None,
     *,
     scale_value: float,
+    keep_prob: float,
     pre_tockens: int,
     next_tockens: int,
     head_num: int,
@@ -53,6 +55,8 @@ def flash_attention_score(
         sparse_mode=sparse_mode,
         sink=None,
         pse_type=pse_type,
+        keep_prob=keep_prob,
+        drop_mask=drop_mask,
     )
     attention_out, softmax_max, softmax_sum, softmax_out = launch.forward()
     if launch.needs_padding():
@@ -68,6 +72,7 @@ def flash_attention_score_grad(
     value: Tensor,
     dy: Tensor,
     pse_shift: Tensor | None,
+    drop_mask: Tensor | None,
     atten_mask: Tensor | None,
     softmax_max: Tensor | None,
     softmax_sum: Tensor | None,
@@ -78,6 +83,7 @@ def flash_attention_score_grad(
     kv_start_idx: Tensor | None,
     *,
     scale_value: float,
+    keep_prob: float,
     pre_tockens: int,
     next_tockens: int,
     head_num: int,
@@ -105,6 +111,8 @@ def flash_attention_score_grad(
         sparse_mode=sparse_mode,
         sink=None,
         pse_type=pse_type,
+        keep_prob=keep_prob,
+        drop_mask=drop_mask,
     ).backward(dy, softmax_max, softmax_sum, softmax_in, attention_in)
     return dq, dk, dv, dpse
 
