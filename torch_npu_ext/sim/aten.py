@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.sim import aclgraph, counting, randomness
+from torch_npu_ext.sim.casts import check_cast
+from torch_npu_ext.sim.memory import is_device_memory
 
 # Arguments that the device also takes from the CPU, beyond the 0-dim tensors that any op takes.
 HOST_ARGUMENTS = {
@@ -39,10 +41,17 @@ def run_cpu_kernel(op: Any, /, **arguments: Any) -> Any:
             aclgraph.refuse(f"{op.name()}, which waits for the device's values")
         counting.count_host_read()
     counting.note_operands(op._opname, arguments.values())
+    if op._opname == "copy_" and isinstance(arguments["src"], Tensor):
+        _check_copy(arguments["self"], arguments["src"])
     _wrap_numbers(op, arguments)
     draws = torch.Tag.nondeterministic_seeded in op.tags
     with _device_randomness(arguments) if draws else contextlib.nullcontext():
         return op(**arguments)
+
+
+def _check_copy(target: Tensor, source: Tensor) -> None:
+    if source.dtype != target.dtype and is_device_memory(source) and is_device_memory(target):
+        check_cast(source.dtype, target.dtype)
 
 
 def _waits_for_values(op: Any, arguments: dict[str, Any]) -> bool:

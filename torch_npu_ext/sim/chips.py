@@ -14,6 +14,7 @@ class Chip(NamedTuple):
     has_afd_sends: bool = False
     has_active_num: bool = True  # MoE routing can then make fewer copies than there are choices
     has_plain_group_pairs: bool = True  # a group list of type 2 then needs no quantisation
+    has_float8: bool = False
     draws_inside_attention: bool = False  # its dropout then needs no mask in memory
 
     @property
@@ -32,6 +33,7 @@ CHIPS = {
         has_slow_int64=False,
         has_active_num=False,
         has_plain_group_pairs=False,
+        has_float8=True,
         draws_inside_attention=True,
     ),
 }

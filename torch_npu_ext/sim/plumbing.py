@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.sim import sync_batch_norm
+from torch_npu_ext.sim.casts import check_cast
 
 _aten = torch.ops.aten
 
@@ -59,7 +60,13 @@ def _gather_backward(
 
 def _cast(dtype: torch.dtype, **tensor: Tensor) -> Tensor:
     (source,) = tensor.values()
+    check_cast(source.dtype, dtype)
     return source.to(dtype, copy=True)
+
+
+def _cast_into(input: Tensor, src: Tensor) -> Tensor:
+    check_cast(src.dtype, input.dtype)
+    return input.copy_(src)
 
 
 def _histc(self: Tensor, bins: int, min: float, max: float) -> Tensor:
@@ -73,7 +80,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::matmul_backward": _matmul_backward,
     "npu::_npu_dtype_cast": _cast,
     "npu::_npu_dtype_cast_backward": _cast,
-    "npu::npu_dtype_cast_": lambda input, src: input.copy_(src),
+    "npu::npu_dtype_cast_": _cast_into,
     "npu::npu_gather_backward": _gather_backward,
     "npu::kl_div_backward": _gradient_of(_aten.kl_div.default),
     "npu::kl_div_target_backward": _gradient_of(_aten.kl_div.default, argument=1),

@@ -1,8 +1,8 @@
 """Where the definitions that torchair quotes are older than the graphs that torchair emits.
 
 Each entry is something that torchair's own converters produce for an ordinary model, with no
-cast or check before it, or else the attention's slopes, which CANN's own definitions have.
-Nothing else is added: any other gap in a definition is enforced.
+cast or check before it, or else the attention's slopes and the casts of float8, which CANN's own
+definitions have. Nothing else is added: any other gap in a definition is enforced.
 """
 
 import torch
@@ -46,6 +46,8 @@ EXTRA_DTYPES: dict[torch.dtype, dict[str, str]] = {
         "Triu": "x y",
     },
     torch.float32: {"FlashAttentionScore": "real_shift", "FlashAttentionScoreGrad": "pse_shift"},
+    torch.float8_e4m3fn: {"Cast": "x y"},
+    torch.float8_e5m2: {"Cast": "x y"},
     # Python integers become int64 constants.
     torch.int64: {"Conv2DBackpropInput": "input_size", "TopKV2": "k"},
 }

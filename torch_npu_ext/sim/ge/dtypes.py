@@ -19,6 +19,8 @@ _TYPES = (
     ("DT_COMPLEX64", 16, torch.complex64),
     ("DT_COMPLEX128", 17, torch.complex128),
     ("DT_BF16", 27, torch.bfloat16),
+    ("DT_FLOAT8_E5M2", 35, torch.float8_e5m2),
+    ("DT_FLOAT8_E4M3FN", 36, torch.float8_e4m3fn),
 )
 UNDEFINED = 28
 CODES = {name: code for name, code, _ in _TYPES} | {"DT_UNDEFINED": UNDEFINED}

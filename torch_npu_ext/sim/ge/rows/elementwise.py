@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torch_npu_ext.sim.casts import check_cast
 from torch_npu_ext.sim.ge.dtypes import torch_dtype
 from torch_npu_ext.sim.ge.rows.operands import require, scalar, widened
 from torch_npu_ext.sim.ge.table import row
@@ -106,10 +107,15 @@ _register_tables()
 row("Trunc")(lambda input_x: torch.trunc(input_x))
 row("LeftShift", same_dtype=("x", "y"))(lambda x, y: x << y)
 row("RightShift", same_dtype=("x", "y"))(lambda x, y: x >> y)
-row("Cast")(lambda x, *, dst_type: x.to(torch_dtype(dst_type)))
 row("Muls")(lambda x, *, value: (x * value).to(x.dtype))
 row("Adds")(lambda x, *, value: (x + value).to(x.dtype))
 row("NanToNum")(lambda x, *, nan, posinf, neginf: x.nan_to_num(nan, posinf, neginf))
+
+
+@row("Cast")
+def cast(x: Tensor, *, dst_type: int) -> Tensor:
+    check_cast(x.dtype, torch_dtype(dst_type))
+    return x.to(torch_dtype(dst_type))
 
 
 def _natural_log(base: float) -> float:
