@@ -229,6 +229,12 @@ class TestCounters:
         assert inner.launches == {"aten::exp": 1, "aten::sum": 1}
         assert outer.host_reads == 0
 
+    def test_a_call_that_the_op_refuses_is_counted(self, npu):
+        x = torch.ones(1, 2, 3, 16, device=npu)
+        with sim.counters() as counted, pytest.raises(RuntimeError, match="keep_prob"):
+            torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD", keep_prob=0.0)
+        assert counted.launches == {"npu::npu_fusion_attention": 1}
+
     @pytest.mark.parametrize(
         ("action", "reads"),
         [

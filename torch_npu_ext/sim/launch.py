@@ -64,6 +64,8 @@ class Kernel:
                 arguments[name] = call.lower(parameter, value, name in self.host_arguments)
             if recording:
                 call.check_host_operands(arguments)
+            elif self.is_launch:  # First, so that a call which the op refuses shows too.
+                counting.count_launch(schema.name)
             results = self.function(**arguments)
             call.write_outputs()
             if len(schema.returns) == 1:
@@ -78,8 +80,6 @@ class Kernel:
                 results = None
             if recording:
                 recording.add(self._task(call, arguments, results))
-            elif self.is_launch:
-                counting.count_launch(schema.name)
         counting.note_memory()
         return results
 
