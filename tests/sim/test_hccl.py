@@ -82,6 +82,13 @@ def uneven_collectives(rank):
     own, taken = everyones[rank].npu(), [rows[giver][rank] for giver in range(3)]
     dist.all_to_all_single(x := blank(3, 2), own, taken, rows[rank])
     same(x, torch.cat([theirs.split(rows[giver])[rank] for giver, theirs in enumerate(everyones)]))
+    if hasattr(torch_npu.distributed, "all_to_all_vc"):
+        counts = [[1, 3, 2], [0, 2, 4], [5, 1, 0]]  # Unlike `rows`, it differs from its transpose.
+        parts = [
+            theirs.flatten().split(counts[giver])[rank] for giver, theirs in enumerate(everyones)
+        ]
+        torch_npu.distributed.all_to_all_vc(x := blank(sum(map(len, parts))), own, counts)
+        same(x, torch.cat(parts))
 
     everyones = [data(other, 6) for other in range(3)]
     own, sizes = everyones[rank].npu(), [1, 2, 3]
