@@ -44,6 +44,17 @@ def test_a_random_op_draws_at_each_replay(npu):
     assert drawn.tolist() != first
 
 
+def test_a_replay_draws_from_the_generators_state_at_that_time(npu):
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        words = torch.randint(2**31, (2,), device=npu)
+    drawn = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        graph.replay()
+        drawn.append(words.tolist())
+    assert drawn[0] == drawn[2] != drawn[1]
+
+
 def test_a_copy_from_pinned_memory_is_repeated(npu):
     source, x = torch.ones(2).pin_memory(), torch.zeros(2, device=npu)
     with torch.npu.graph(graph := torch.npu.NPUGraph()):

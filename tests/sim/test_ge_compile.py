@@ -206,6 +206,16 @@ class TestVendorFaultsStayVisible:
         assert_close(norm.running_mean, x.mean((0, 2, 3)))  # it should be a tenth of that
 
     @pytest.mark.compiles
+    def test_a_graph_keeps_the_seed_that_it_was_compiled_with(self, npu):
+        draw = compiled(lambda x: x + torch.randint(2**31, (2,), device=x.device))
+        zeros, drawn = torch.zeros(2, dtype=torch.int64, device=npu), []
+        for seed in (1, 2):
+            torch.manual_seed(seed)
+            drawn.append([draw(zeros).tolist() for _ in range(2)])
+        assert drawn[0] == drawn[1]
+        assert drawn[0][0] != drawn[0][1]
+
+    @pytest.mark.compiles
     def test_gelu_is_always_the_tanh_form(self, npu):
         x = torch.linspace(-3, 3, 13)
         assert_close(compiled(lambda x: F.gelu(x))(x.to(npu)), F.gelu(x, approximate="tanh"))
