@@ -20,6 +20,7 @@ class Kernel:
     """Calls `function` with every argument of the op's schema, by keyword.
 
     `host_arguments` may be CPU tensors, and the results at `host_results` stay on the CPU.
+    In a capture a vendor op leaves them on the device, where a replay can renew them.
     """
 
     def __init__(
@@ -63,21 +64,22 @@ class Kernel:
                 arguments[name] = call.lower(parameter, value, name in self.host_arguments)
             if recording:
                 call.check_host_operands(arguments)
+            elif self.is_launch:  # First, so that a call which the op refuses shows too.
+                counting.count_launch(schema.name)
             results = self.function(**arguments)
             call.write_outputs()
             if len(schema.returns) == 1:
                 results = call.lift(results)
             elif schema.returns:
+                on_cpu = () if recording and self.op.namespace == "npu" else self.host_results
                 results = tuple(
-                    result if position in self.host_results else call.lift(result)
+                    result if position in on_cpu else call.lift(result)
                     for position, result in enumerate(results)
                 )
             else:
                 results = None
             if recording:
                 recording.add(self._task(call, arguments, results))
-            elif self.is_launch:
-                counting.count_launch(schema.name)
         counting.note_memory()
         return results
 
