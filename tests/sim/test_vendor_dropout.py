@@ -25,10 +25,6 @@ LAYOUTS = {
     "BSH": lambda x: x.transpose(1, 2).flatten(2),
     "SBH": lambda x: x.permute(2, 0, 1, 3).flatten(2),
 }
-takes_a_mask = pytest.mark.skipif(
-    "dropout_mask" not in str(ops.npu_fusion_attention.default._schema),
-    reason="This torch_npu's attention takes no dropout_mask.",
-)
 
 
 @pytest.fixture(autouse=True)
@@ -170,13 +166,11 @@ def test_torch_npus_sdpa_drops_weights():
     assert_near(out, reference(q, k, v, scale=SCALE, dropout=kept_at() / KEEP)[0])
 
 
-@takes_a_mask
 @pytest.mark.parametrize("op", [V1, V2])
 def test_a_seed_and_an_offset_are_overwritten_without_a_mask(op):
     assert attend(*make_inputs()[:3], op=op, seed=77, offset=40)[4:6] == (SEED, 0)
 
 
-@takes_a_mask
 @pytest.mark.parametrize("version", ["", "_v2"])
 def test_a_given_mask_serves_the_forward_only(generator, version):
     inputs, mask = make_inputs(), torch.randint(256, [SCORES // 8], dtype=torch.uint8)
@@ -193,7 +187,6 @@ def test_a_given_mask_serves_the_forward_only(generator, version):
     assert_all_near(actual, expected_step(inputs, kept_at(40))[1:])
 
 
-@takes_a_mask
 @pytest.mark.parametrize(
     ("size", "dtype", "keep_prob", "message"),
     [
