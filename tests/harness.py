@@ -243,6 +243,19 @@ def kernels_used():
     kinds += sorted(spec.kind for spec in specs)
 
 
+@contextlib.contextmanager
+def as_a_950():
+    """Simulates that chip, though its name was settled when the process started."""
+    from torch_npu_ext.npu import chips as known
+    from torch_npu_ext.sim import chips, state
+
+    with (
+        mock.patch.object(state, "chip", chips.CHIPS["950"]),
+        mock.patch.object(known, "_is_950", return_value=True),
+    ):
+        yield
+
+
 def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 

@@ -7,6 +7,7 @@ from torch_npu_ext.meta.attention.arguments import Arguments, VarlenArguments
 from torch_npu_ext.meta.attention.block_lists import BlockLists, fitted_grid
 from torch_npu_ext.meta.attention.block_states import MaskSizes
 from torch_npu_ext.meta.attention.flex_attention import (
+    FLOAT8_DTYPES,
     BackwardArguments,
     Gradients,
     Upstream,
@@ -33,6 +34,15 @@ def _seen_as(args: Any, tensor: Callable[[Any], Any], sizes: Callable[[Any], Any
 def _known(nodes: Any) -> Any:
     """The arguments as the compiler knows them, with fake tensors and SymInts."""
     return _seen_as(nodes, lambda node: node.meta, known_sizes)
+
+
+def _for_backward(known: Any, differentiated: Sequence[int]) -> Any:
+    if known.key.dtype in FLOAT8_DTYPES or known.value.dtype in FLOAT8_DTYPES:
+        raise NotImplementedError(
+            "flex_attention: torchair cannot compile backward for keys or values in float8, which "
+            "GE only converts. Convert them before the call."
+        )
+    return for_backward(known, differentiated)
 
 
 def _job(nodes: Arguments, known: Arguments) -> NpuJob:
@@ -75,7 +85,7 @@ def convert_forward(*arguments: Any) -> list[Any]:
 
 def convert_backward(*arguments: Any) -> list[Any]:
     upstream, wanted, nodes = BackwardArguments.of(*arguments)
-    known = for_backward(_known(nodes), wanted.tensors)
+    known = _for_backward(_known(nodes), wanted.tensors)
     job, upstream = _job(nodes, known), Upstream(*map(array_of, upstream))
     return _outputs(choose_route(job, known).backward(job, upstream, wanted))
 
@@ -83,7 +93,7 @@ def convert_backward(*arguments: Any) -> list[Any]:
 def _varlen_job(nodes: VarlenArguments, differentiated: Sequence[int] | None = None) -> RaggedJob:
     known = _known(nodes)
     if differentiated is not None:
-        known = for_backward(known, differentiated)
+        known = _for_backward(known, differentiated)
     arrays, program = _seen_as(nodes, array_of, sizes_of), parse(nodes.mods)
     return RaggedJob(GeTarget(), known, arrays, program, may_read_host=False, under_ge=True)
 

@@ -1,7 +1,7 @@
 """Tries the vendor's dropout on the device, before a process first trains with it.
 
-We hand forward its bits, and backward makes them again from a seed. If a chip or a release made
-other bits there, the gradients would be wrong and nothing would show it.
+Forward gets our seed through the generator, and backward as arguments. If a chip or a release made
+other bits of the two, the gradients would be wrong and nothing would show it.
 """
 
 import torch
@@ -11,7 +11,7 @@ from torch_npu_ext.meta.attention.dropout import Dropout
 from torch_npu_ext.meta.attention.flex_attention import AttentionCall
 from torch_npu_ext.meta.attention.routes import FUSED, Obstacle, Route
 from torch_npu_ext.mods.graph import Captures, Program
-from torch_npu_ext.npu.routes import band
+from torch_npu_ext.npu.routes import strips
 from torch_npu_ext.npu.targets.eager import is_capturing
 from torch_npu_ext.ops.attention import trials
 
@@ -46,7 +46,7 @@ def run(name: str, device: torch.device, dtype: torch.dtype) -> trials.Outcome:
     no_mods = Program(None, None, (), 0, 0), Captures((), (), ())
     call = AttentionCall(query, key, value, *no_mods, None, 1.0, dropout)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        weights, *_, grad_value = trials.results_of(band.ROUTE, call, upstream)
+        weights, *_, grad_value = trials.results_of(strips.ROUTE, call, upstream)
         is_kept = (weights != 0).float()
         return [
             ("share of kept weights", is_kept.mean(), is_kept.new_tensor(1 - _PROBABILITY)),

@@ -17,6 +17,7 @@ from torch_npu_ext.meta.attention.routes import (
     Route,
 )
 from torch_npu_ext.mods.graph import Graph
+from torch_npu_ext.npu.chips import check_float8
 from torch_npu_ext.npu.job import NpuJob, Remember
 from torch_npu_ext.npu.memo import Memo, memo_in_capture, memo_of
 from torch_npu_ext.npu.one_launch import OneLaunch
@@ -80,6 +81,7 @@ def features_of(args: Any) -> list[Obstacle]:
 
 
 def choose_route(job: Job, args: Arguments) -> Choice:
+    check_float8(FLEX, args.key, args.value)
     return choose(
         FLEX,
         "npu" if isinstance(job, NpuJob) else args.query.device.type,

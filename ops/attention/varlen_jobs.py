@@ -6,6 +6,7 @@ from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.arguments import VarlenArguments, is_on_npu
 from torch_npu_ext.meta.attention.hints import parse_hints
 from torch_npu_ext.meta.attention.routes import Obstacle, Route
+from torch_npu_ext.npu.chips import check_float8
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
 from torch_npu_ext.npu.varlen import packed, paged, paged_mask
 from torch_npu_ext.npu.varlen.job import MOST_DECODED, RaggedJob
@@ -28,6 +29,7 @@ def eager_job(args: VarlenArguments, plan_for_ge: bool = False) -> RaggedJob:
 
 
 def choose_route(job: RaggedJob) -> Choice:
+    check_float8(VARLEN, job.known.key, job.known.value)
     return choose(
         VARLEN,
         job.known.query.device.type,

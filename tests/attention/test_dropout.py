@@ -16,6 +16,7 @@ from harness import (
     NPU_INDUCTOR,
     NPU_PORTABLE,
     PORTABLE,
+    as_a_950,
     assert_close,
     assert_same_gradients,
     causal,
@@ -277,3 +278,11 @@ def test_an_aclgraph_draws_anew_at_each_replay(npu):
         replays.append(out.cpu())
         assert_close(replays[-1], (replays[-1] != 0) / 32 / (1 - P))
     assert 0.5 < ((replays[0] != 0) == (replays[1] != 0)).double().mean() < 0.66
+
+
+@pytest.mark.npu
+@pytest.mark.simulator
+def test_the_950_which_draws_inside_its_kernel_drops_alike_both_ways():
+    with as_a_950(), routes_taken() as taken:
+        check_dropout(NPU.attention(), make_qkv(50, dtype=HALF), mask_mod=causal)
+    assert taken.backward == ["fused_band"]

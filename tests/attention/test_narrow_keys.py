@@ -11,6 +11,7 @@ from harness import (
     NPU_INDUCTOR,
     NPU_PORTABLE,
     PORTABLE,
+    as_a_950,
     assert_close,
     causal,
     in_modes,
@@ -72,6 +73,26 @@ def test_values_and_gradients(mode, dtypes):
 @in_modes(NPU, NPU_PORTABLE, INDUCTOR, NPU_INDUCTOR, GE)
 def test_in_other_modes(mode):
     check(mode.attention(), MIXES[0])
+
+
+@pytest.mark.simulator
+@in_modes(NPU)
+def test_of_the_ascend_chips_only_the_950_takes_float8(mode):
+    with pytest.raises(TypeError, match=r"key is torch\.float8_e4m3fn.*the 950"):
+        check(mode.attention(), MIXES[1])
+    with as_a_950():
+        check(mode.attention(), MIXES[1])
+
+
+@pytest.mark.simulator
+@in_modes(GE)
+def test_torchair_compiles_float8_forward_only(mode):
+    qkv = in_dtypes(make_qkv(), MIXES[1])
+    with as_a_950():
+        out = mode.attention()(*qkv)
+        assert_close(out, reference(*qkv)[0])
+        with pytest.raises(RuntimeError, match="cannot compile backward for keys or values in"):
+            out.sum().backward()
 
 
 def test_the_kernel_reads_every_float8_number():

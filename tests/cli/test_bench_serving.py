@@ -1,9 +1,9 @@
-"""The suites of `bench attention` for varlen_attn, at small sizes."""
+"""The suites of `bench attention` for varlen_attn and dropout, at small sizes."""
 
 import pytest
 import torch
 
-from torch_npu_ext.bench.attention import ragged
+from torch_npu_ext.bench.attention import dropout, ragged
 from torch_npu_ext.bench.attention.problem import Setup, WrongResult
 from torch_npu_ext.bench.attention.suites import Case
 
@@ -25,4 +25,17 @@ def test_a_wrong_result_is_not_timed(case, monkeypatch):
     real = ragged.varlen_attn
     monkeypatch.setattr(ragged, "varlen_attn", lambda *a, **k: real(*a, **k, scale=torch.pi))
     with pytest.raises(WrongResult, match="npu_ext is off"):
+        case.measure()
+
+
+def test_dropout_is_not_timed_if_backward_drops_other_weights(monkeypatch):
+    case, real = Case("causal", Setup(1, 2, 40, 16), "dropout", rounds=1), dropout.flex_attention
+    assert [each.implementation for each in case.measure()] == ["npu_ext", "sdpa", "no_dropout"]
+
+    def forgetful(*args, **kwargs):
+        first, second = real(*args, **kwargs), real(*args, **kwargs)
+        return first.detach() + second - second.detach()
+
+    monkeypatch.setattr(dropout, "flex_attention", forgetful)
+    with pytest.raises(WrongResult, match=r"npu_ext is off .* with dropout"):
         case.measure()

@@ -1,5 +1,6 @@
 """A route that rests on an unconfirmed fact steps aside if the device disproves it."""
 
+import itertools
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ from harness import NPU, causal, check, make_qkv, routes_taken
 
 from torch_npu_ext import sim
 from torch_npu_ext.ops.attention import trials
+from torch_npu_ext.sim import randomness
 from torch_npu_ext.sim.vendor.fusion_attention import FusionAttention
 from torch_npu_ext.sim.vendor.packed_attention import PackedAttention
 
@@ -74,3 +76,22 @@ def test_no_trial_runs_during_a_capture(monkeypatch):
         check(NPU.attention(), make_qkv(50), *ALIBI)
     assert taken.forward == ["fused_strips"]
     assert not trials._failures
+
+
+def test_dropout_steps_aside_if_backward_draws_other_bits(monkeypatch):
+    draws, real = itertools.count(), randomness.seed_from
+    monkeypatch.setattr(randomness, "seed_from", lambda *words: real(*words, next(draws)))
+    with warnings.catch_warnings(record=True) as given, routes_taken() as taken:
+        warnings.simplefilter("always")
+        NPU.attention()(*make_qkv(50), dropout_p=0.1).sum().backward()
+    assert taken == (["portable"], ["portable"])
+    assert all("value's gradient is wrong" in str(warning.message) for warning in given)
+    assert given
+
+
+def test_a_draw_by_another_thread_during_the_launch_raises(monkeypatch):
+    qkv, real = make_qkv(50), randomness.take_state
+    NPU.attention()(*qkv, dropout_p=0.1)
+    monkeypatch.setattr(randomness, "take_state", lambda step: real(4) and real(step))
+    with pytest.raises(RuntimeError, match="Let one thread at a time draw"):
+        NPU.attention()(*qkv, dropout_p=0.1)

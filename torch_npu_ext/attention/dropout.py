@@ -10,24 +10,16 @@ from torch_npu_ext.compat.torchair import is_npugraph_ex_tracing
 from torch_npu_ext.compat.tracing import has_values
 from torch_npu_ext.meta.attention.arguments import is_on_npu
 from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
+from torch_npu_ext.npu import vendor_dropout
 from torch_npu_ext.npu.targets.eager import is_capturing
-
-_VENDOR_STEP = 12  # The vendor's attention advances its generator by this much.
 
 
 def draw_seed(query: Tensor) -> Tensor:
     """From the default generator of the query's device."""
     if is_on_npu(query) and has_values(query) and not inside_transform() and not is_capturing():
-        return _next_state(torch.get_device_module("npu").default_generators[query.device.index])
+        return vendor_dropout.take_state(query.device)
     # torchair draws integers through float32, so a higher bound would add no bits there.
     return torch.randint(2**31, SEED_SHAPE, device=query.device)
-
-
-def _next_state(generator: torch.Generator) -> Tensor:
-    """The vendor's op wants its seed on the host. This way costs no launch and no wait."""
-    seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + _VENDOR_STEP)
-    return torch.tensor([(seed + 2**63) % 2**64 - 2**63, offset], device="cpu")
 
 
 def seeded(arguments: Any) -> Any:

@@ -24,6 +24,7 @@ from torch_npu_ext.meta.attention.routes import Plan, has_no_pairs, python_mod_f
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.npu import memo
+from torch_npu_ext.npu.chips import check_float8
 from torch_npu_ext.ops.attention import flex_attention as ops
 from torch_npu_ext.ops.attention.direct_forward import direct_forward
 from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
@@ -164,6 +165,7 @@ def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands)
     operands = operands.autocast()
     query, key, value = operands.query, operands.key, operands.value
     meta.check_inputs(query, key, value)
+    check_float8(FLEX, key, value)
     check_list_shapes(operands.block_lists, operands.block_grid, query)
     return PythonCall(
         query=query,

@@ -19,7 +19,7 @@ from torch_npu_ext.check.reference import Comparison
 from torch_npu_ext.meta.attention.routes import FUSED, PORTABLE, TRITON
 from torch_npu_ext.mods.tracer import Mod
 from torch_npu_ext.npu.generated.planning import NOT_INSTALLED
-from torch_npu_ext.ops.attention import trials
+from torch_npu_ext.ops.attention import dropout_trial, trials
 from torch_npu_ext.ops.attention.routes import ROUTES, RouteRefused
 from torch_npu_ext.triton.launch import is_installed as triton_is_installed
 
@@ -251,15 +251,18 @@ def npu_checks() -> Iterator[Check]:
 def _trial_checks() -> Iterator[Check]:
     """A route that fails its trial declines every case, so its other rows would just vanish."""
 
-    def compare(name: str) -> list[Comparison]:
+    def compare(run: Callable[..., trials.Outcome], name: str) -> list[Comparison]:
         device = torch.device("npu", torch.get_device_module("npu").current_device())
-        results = trials.run(name, device, torch.bfloat16)
+        results = run(name, device, torch.bfloat16)
         return [
             Comparison(what, ours, right.double(), torch.bfloat16) for what, ours, right in results
         ]
 
     for name, (route, _, _) in trials.TRIALS.items():
-        yield Check(f"{route.name}, trial: {name}", functools.partial(compare, name))
+        yield Check(f"{route.name}, trial: {name}", functools.partial(compare, trials.run, name))
+    yield Check(
+        f"{FUSED}, trial: dropout", functools.partial(compare, dropout_trial.run, "dropout")
+    )
 
 
 def pitfall_checks() -> Iterator[Check]:

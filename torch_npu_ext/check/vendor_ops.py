@@ -48,13 +48,13 @@ def attention_ops() -> TrainingOps:
 class _Launch:
     """Rows that see nothing are left out of each comparison, since the routes overwrite them."""
 
-    def __init__(self, probe: Probe, ones_in_value: int = 0) -> None:
+    def __init__(self, probe: Probe, zeros_in_value: int = 0) -> None:
         self.probe = probe
         rows, keys = probe.extents[:3], (probe.batch, probe.kv_heads, probe.keys)
         depths = (probe.depth, probe.depth, probe.value_depth, probe.value_depth)
         shapes = [(*s, depth) for s, depth in zip((rows, keys, keys, rows), depths, strict=True)]
         *operands, self.grad_out = reference.random_tensors(probe.dtype, *shapes)
-        operands[2][..., :ones_in_value] = 1
+        operands[2][..., :zeros_in_value] = 0
         self.operands = list(map(probe.to_device, operands))
         self.leaves = reference.exact_leaves(operands)
         self.bias = probe.bias(probe) if probe.bias else None
@@ -145,10 +145,10 @@ def backward_from_lse(probe: Probe) -> list[Comparison]:
 
 
 def gradient_of_lse(probe: Probe) -> list[Comparison]:
-    """A column with 1 in the values and 0 in attention_in turns its dy into a gradient of lse."""
-    launch = _Launch(probe, ones_in_value=LSE_COLUMNS)
+    """A column with 0 in the values and -1 in attention_in turns its dy into a gradient of lse."""
+    launch = _Launch(probe, zeros_in_value=LSE_COLUMNS)
     out, row_max, row_sum = launch.forward()
-    out[..., :LSE_COLUMNS] = 0
+    out[..., :LSE_COLUMNS] = -1
     is_lse = torch.arange(probe.value_depth) < LSE_COLUMNS
     meant = launch.expected.lse[..., None].where(is_lse, launch.expected.out)
     # The routes drop dv for those columns.

@@ -99,10 +99,3 @@ def profiler_config(level: int) -> Any:
     profiler = importlib.import_module("torch_npu").profiler
     npu_level = getattr(profiler.ProfilerLevel, f"Level{level}")
     return profiler._ExperimentalConfig(profiler_level=npu_level)
-
-
-def dropout_bits(like: Tensor, p: float, seed: int, offset: int, numels: int) -> Tensor:
-    """The bits that the vendor's attention makes from these numbers, on the current stream."""
-    generate = torch.ops.npu._npu_dropout_gen_mask
-    bits: Tensor = generate(like, [numels], p, seed, offset, parallel=False)
-    return bits

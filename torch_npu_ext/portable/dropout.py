@@ -1,4 +1,4 @@
-"""Dropout's bits in ordinary ops. They are those of cpu/csrc/dropout.h, and docs/api.md has why.
+"""Dropout's bits in ordinary ops. They are those of cpu/csrc/dropout.h.
 
 Each weight's bits are a hash of the seed and of its four indices, so nothing is stored, and the
 order of the work does not matter. The words have 32 bits, in int64, and no product overflows.

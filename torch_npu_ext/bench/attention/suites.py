@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torch_npu_ext.bench.attention.block_mask import measure_block_mask
+from torch_npu_ext.bench.attention.dropout import NO_DROPOUT, measure_dropout
 from torch_npu_ext.bench.attention.first_call import measure_first_call
 from torch_npu_ext.bench.attention.language_model import (
     DEFAULT_MODEL,
@@ -44,6 +45,7 @@ PHASES = {
 # The others have variants of their own, and so only run in a suite.
 ALL_PHASES = {
     **PHASES,
+    "dropout": Phase(7, (SDPA, NO_DROPOUT)),
     "paged": Phase(11, (CONTIGUOUS, SDPA)),
     "packed": Phase(7, (ONE_BY_ONE, SDPA)),
     "generate_batch": Phase(3, (SDPA,)),
@@ -52,6 +54,7 @@ _MEASURED_APART = {
     "first_call": measure_first_call,
     "block_mask": measure_block_mask,
     "model": measure_model,
+    "dropout": measure_dropout,
     "paged": measure_paged,
     "packed": measure_packed,
     "generate_batch": measure_batching,
@@ -88,6 +91,7 @@ SUITES: dict[str, list[Case]] = {
     "forward": [Case(name, rounds=11) for name in CPU_VARIANTS],
     "bfloat16": [Case(name, Setup(dtype="bfloat16"), rounds=5) for name in CPU_VARIANTS],
     "training": [Case(name, phase="forward_backward", rounds=5) for name in CPU_VARIANTS],
+    "dropout": [Case("causal", Setup(length=length), "dropout") for length in (512, 2048)],
     "short": [
         Case("full", Setup(heads=32, kv_heads=8, length=8192, queries=1, head_dim=128)),
         Case("causal", Setup(length=16)),

@@ -1,14 +1,14 @@
 """Runs the Ascend routes on tensors, through ATen and torch_npu's ops."""
 
-import operator
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.torch_npu import dropout_bits
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
+from torch_npu_ext.npu import vendor_dropout
 from torch_npu_ext.npu.chips import TrainingOps, training_ops
 from torch_npu_ext.npu.targets.interface import SLOPES, Launch, PagedLaunch, build_compressed_mask
 
@@ -91,20 +91,19 @@ class EagerTarget:
         ops, masking = torch.ops.npu, launch.masking
         if masking.slopes is not None:
             return TrainingOps(ops.npu_fusion_attention_v2, ops.npu_fusion_attention_grad_v2)
-        # Every chip has these. They take lengths as lists, and dropout's bits from the caller.
+        # Every chip has these. They take lengths as lists, and dropout's seed as an int.
         if masking.layout is not None or launch.dropout:
             return TrainingOps(ops.npu_fusion_attention, ops.npu_fusion_attention_grad)
         return training_ops(self._device)
 
     def attention(self, launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
-        operands, settings = _operands(launch), _settings(launch)
-        if launch.dropout:
-            # Left to itself, the op would draw a seed of its own, which backward never learns.
-            drawn = _drawn(launch, operands, settings)
-            settings["dropout_mask"] = dropout_bits(launch.query, launch.dropout.p, **drawn)
-            settings |= {"seed": drawn["seed"], "offset": drawn["offset"]}
-        out, row_max, row_sum, *_ = self._ops(launch).forward(
-            *operands, scale=launch.scale, **settings
+        run = functools.partial(
+            self._ops(launch).forward, *_operands(launch), scale=launch.scale, **_settings(launch)
+        )
+        out, row_max, row_sum, *_ = (
+            vendor_dropout.run_seeded(run, launch.dropout, self._device)
+            if launch.dropout
+            else run()
         )
         if (layout := launch.masking.layout) is None:
             return out, row_max, row_sum
@@ -118,7 +117,7 @@ class EagerTarget:
             row_max, row_sum = map(layout.statistic_in, (row_max, row_sum))
         operands, settings = _operands(launch), _settings(launch)
         if launch.dropout:
-            settings |= _drawn(launch, operands, settings)
+            settings |= vendor_dropout.of_backward(launch.dropout, *operands[:2], settings)
         query, key, value, *_ = self._ops(launch).backward(
             *operands,
             dy=grad_out,
@@ -164,25 +163,6 @@ def _operands(launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
     if (layout := launch.masking.layout) is None:
         return launch.qkv
     return layout.queries_in(launch.query), layout.keys_in(launch.key), layout.keys_in(launch.value)
-
-
-def _drawn(launch: Launch, operands: Sequence[Tensor], settings: dict[str, Any]) -> dict[str, int]:
-    """The three numbers from which the vendor makes dropout's bits."""
-    assert launch.dropout is not None
-    if not launch.dropout.seed.is_cpu and is_capturing():
-        raise NotImplementedError(
-            "flex_attention: the vendor's dropout takes its seed from the host, so an aclgraph "
-            "cannot capture this compiled call. Pass kernel_options={'route': 'portable'}."
-        )
-    query, key, _ = operands
-    if settings["input_layout"] == "TND":
-        ends = (settings["actual_seq_qlen"], settings["actual_seq_kvlen"])
-        lengths = (map(operator.sub, each, [0, *each]) for each in ends)
-        pairs = query.shape[1] * sum(map(operator.mul, *lengths))
-    else:
-        pairs = query.shape[:3].numel() * key.shape[2]
-    seed, offset = launch.dropout.seed.tolist()
-    return {"seed": seed ^ launch.dropout.salt, "offset": offset, "numels": pairs}
 
 
 def _settings(launch: Launch) -> dict[str, Any]:
