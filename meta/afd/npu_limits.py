@@ -9,6 +9,7 @@ _LIMITS = {
     "experts": (1, 1024),
     "shared experts": (0, 4),
     "micro_batches": (1, 1),
+    "micro_batches times batch_size": (1, 512),
     "ranks": (2, 768),
     "the layer count of expert_rank_table": (1, 1),
     "the row stride of token_data_shape": (1024, 8320),

@@ -302,14 +302,12 @@ def test_check_npu_names_each_limit_that_is_broken(monkeypatch):
         attention_ranks=48, ffn_ranks=16,
     )  # fmt: skip
     assert deepseek.check_npu() == []
-    assert SMALL.check_npu() == [
-        "hidden_size is 96, but the NPU takes 1024 to 8192",
-        "micro_batches is 2, but the NPU takes only 1",
-    ]
+    assert SMALL.check_npu() == ["hidden_size is 96, but the NPU takes 1024 to 8192"]
     for fields, start in [
         ({"top_k": 17, "attention_ranks": 1}, "top_k is 17"),
         ({"experts": 1025}, "experts is 1025"),
         ({"batch_size": 513, "attention_ranks": 1}, "batch_size is 513"),
+        ({"micro_batches": 18, "attention_ranks": 1}, "micro_batches times batch_size is 540"),
         ({"attention_ranks": 753, "batch_size": 1}, "ranks is 769"),
         ({"ffn_ranks": 1}, "layers times experts on one FFN rank is 14906"),
         ({"attention_ranks": 55}, "a window takes 212949504 bytes, but HCCL_BUFFSIZE is 200 MB"),

@@ -140,8 +140,6 @@ PROBES = {
     "_FrameAction": owner("torch._C._dynamo.eval_frame"),
     "_FrameExecStrategy": owner("torch._C._dynamo.eval_frame"),
     "_hop_name_to_variable_class": owner("torch._dynamo.variables.higher_order_ops"),
-    "_device_types": owner("torch.distributed.ProcessGroup"),
-    "_get_backend": owner("torch.distributed.ProcessGroup"),
 }
 NPU_PROBES = {
     "_ge_converter": has_converter,

@@ -12,7 +12,7 @@ from afd_harness import GIVE_UP_S, assert_waiting, started
 from afd_layer import Layer
 from afd_ranks import in_threads
 from afd_sends import HIDDEN, check_sends, results, tokens
-from harness import GE, NPU, NPU_INDUCTOR, in_modes
+from harness import GE, NPU, NPU_INDUCTOR, in_modes, moved
 from npu_server import meet, on_server
 
 from torch_npu_ext import afd, sim
@@ -127,11 +127,6 @@ def test_windows_are_hccls_and_a_send_waits_for_every_holder():
     on_server(3, open_and_send)
 
 
-def test_a_process_group_without_hccl_is_refused():
-    with pytest.raises(RuntimeError, match="the process group has no HCCL backend"):
-        in_threads(2, lambda rank, group: afd.open_windows(512, group, device="npu"))
-
-
 def create_worker(config, rank, group=None, **options):
     if rank < config.attention_ranks:
         return afd.AttentionWorker(config, group, device="npu", **options)
@@ -142,32 +137,35 @@ def work(rank, config):
     with create_worker(config, rank) as worker:
         if rank >= config.attention_ranks:
             return worker.serve()
+        under_way = []
         for step in range(6):
             random = torch.Generator().manual_seed(10 * rank + step)
             batch = oracle.random_batch(config, 1 + step % 3, random)
-            oracle.assert_same_bits(NPU.compile(worker)(*batch), oracle.moe_layer(config, *batch))
+            under_way.append((batch, worker.submit(*moved(batch, "npu"))))
+        for batch, pending in under_way:
+            oracle.assert_same_bits(pending.result().cpu(), oracle.moe_layer(config, *batch))
 
 
 @pytest.mark.quick
 @pytest.mark.processes
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"attention_ranks": 2, "ffn_ranks": 2, "shared_expert": True, "quantize": True}],
-    ids=["plain", "shared-int8"],
+    [
+        {},
+        dict(attention_ranks=2, ffn_ranks=2, micro_batches=3, shared_expert=True, quantize=True),
+    ],
+    ids=["plain", "overlapped-shared-int8"],
 )
 def test_the_workers_run_on_the_vendors_ops(fields):
     config = dataclasses.replace(CONFIG, **fields)
     on_server(config.attention_ranks + config.ffn_ranks, work, config)
 
 
-@pytest.mark.parametrize(
-    ("fields", "options", "message"),
-    [
-        ({"micro_batches": 2}, {}, "does not fit the NPU: micro_batches is 2, but the NPU takes"),
-        ({}, {"timeout_s": 1}, "timeout_s is 1, but it must be None"),
-    ],
-)
-def test_workers_refuse_what_the_device_cannot_do(fields, options, message):
-    config = dataclasses.replace(CONFIG, **fields)
-    with pytest.raises(ValueError, match=message):
-        in_threads(2, lambda *place: create_worker(config, *place, **options))
+def test_workers_and_check_npu_refuse_a_chip_and_a_cann_without_the_sends():
+    reasons = [
+        "the chip is an Ascend910B3, but only an Atlas A3 has the sends",
+        "CANN is 8.5.0, but the sends came with 9.0",
+    ]
+    assert CONFIG.check_npu() == reasons
+    with pytest.raises(ValueError, match=f"does not fit the NPU: {'; '.join(reasons)}"):
+        in_threads(2, lambda *place: create_worker(CONFIG, *place))

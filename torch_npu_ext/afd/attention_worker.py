@@ -33,8 +33,8 @@ class Pending:
 class AttentionWorker(Worker):
     """Sends this rank's tokens to the experts. Creating the workers is collective.
 
-    Several threads may share it. A wait for results raises TimeoutError after `timeout_s` seconds
-    (CPU only), and can then be repeated.
+    Several threads may share it. A wait for results raises TimeoutError after `timeout_s` seconds,
+    and can then be repeated.
     """
 
     def __init__(
@@ -101,17 +101,14 @@ class AttentionWorker(Worker):
                 raise
             self._group.close()
 
-    def _check_own_arguments(self, is_attention_rank: bool, is_on_npu: bool) -> None:
+    def _check_own_arguments(self, is_attention_rank: bool) -> None:
         if not is_attention_rank:
             raise ValueError(
                 f"AttentionWorker: this is rank {self._rank}, but attention_ranks is "
                 f"{self._config.attention_ranks}. Create an FfnWorker here."
             )
-        if self._timeout_s is not None and (is_on_npu or not self._timeout_s >= 0):
-            rule = "None, as the NPU's kernels cannot time out" if is_on_npu else "at least 0"
-            raise ValueError(
-                f"AttentionWorker: timeout_s is {self._timeout_s}, but it must be {rule}."
-            )
+        if self._timeout_s is not None and not self._timeout_s >= 0:
+            _refuse("timeout_s", self._timeout_s, "it must be at least 0")
 
     def _prepare(self, engine: Engine) -> None:
         self._sender = engine.sender(self._place)

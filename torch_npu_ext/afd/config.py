@@ -1,17 +1,19 @@
 """The one description of an exchange that all its ranks share."""
 
 import dataclasses
-import os
+
+import torch
 
 from torch_npu_ext.afd.layout import Layout
 from torch_npu_ext.afd.sizes import Sizes
+from torch_npu_ext.afd_runtime.npu import cards
+from torch_npu_ext.afd_runtime.npu.communicator import obstacles_to_windows
 from torch_npu_ext.meta.afd.exchange import HALVES
 from torch_npu_ext.meta.afd.npu_limits import broken_limits
 from torch_npu_ext.meta.afd.schedule_context import LOWEST_EMPTY_ID
 from torch_npu_ext.meta.afd.sends import SCALE_ALIGNMENT
 
 _LARGEST_COUNT = 2**24
-_DEFAULT_HCCL_BUFFER_MB = 200
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,21 +47,28 @@ class Config(Sizes):
         if self.batch_size * layout.slots >= 2**31:
             self._refuse("batch_size", "times the slots of a token it must be below 2**31")
 
-    def check_npu(self) -> list[str]:
-        """A sentence for each limit of the NPU that this breaks. Empty if the exchange fits."""
+    def check_npu(self, device: torch.device | str = "npu") -> list[str]:
+        """A sentence for each limit of the NPU that this breaks. Empty if the exchange fits.
+
+        Where there is an NPU, that includes the chip of `device` and the release of CANN.
+        """
         layout = Layout(self)
-        own = ("hidden_size", "batch_size", "top_k", "experts", "micro_batches")
+        own = ("hidden_size", "batch_size", "top_k", "experts")
         values = {name: getattr(self, name) for name in own}
+        if self.micro_batches > 1:
+            values["micro_batches times batch_size"] = self.micro_batches * self.batch_size
         values["ranks"] = layout.world_size
         values["layers times experts on one FFN rank"] = layout.most_local_ids
         broken = broken_limits(values)
-        setting = os.environ.get("HCCL_BUFFSIZE", str(_DEFAULT_HCCL_BUFFER_MB))
+        setting = cards.hccl_buffer_setting()
         size = max(map(layout.window_bytes, (0, self.attention_ranks)))
         if not setting.isdecimal():
             broken.append(f"HCCL_BUFFSIZE is {setting!r}, but it must be a number of MB")
         elif size > int(setting) << 20:
             broken.append(f"a window takes {size} bytes, but HCCL_BUFFSIZE is {setting} MB")
-        return broken
+        if cards.has_npu():
+            broken += cards.obstacles_to_sending(cards.chosen_card("check_npu", device))
+        return broken + obstacles_to_windows()
 
     def _refuse(self, name: str, rule: str) -> None:
         raise ValueError(f"Config: {name} is {getattr(self, name)}, but {rule}.")

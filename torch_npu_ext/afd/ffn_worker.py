@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_npu_ext.afd.config import Config
 from torch_npu_ext.afd.engine import Engine
 from torch_npu_ext.afd.worker import Worker
+from torch_npu_ext.afd_runtime.npu.cards import made_current
 from torch_npu_ext.compat.tracing import never_compiled
 
 Experts = Callable[[Tensor, dict[int, int], int], Tensor]
@@ -43,7 +44,7 @@ class FfnWorker(Worker):
         if not self._serving.acquire(blocking=False):
             raise RuntimeError("FfnWorker: serve() is already running.")
         try:
-            with torch.no_grad():
+            with torch.no_grad(), made_current(self._device):
                 while not self._is_over:
                     self._timed(self._server.wait)
                     with self._stepping:
@@ -64,7 +65,7 @@ class FfnWorker(Worker):
         with self._stepping:
             self._group.close()
 
-    def _check_own_arguments(self, is_attention_rank: bool, is_on_npu: bool) -> None:
+    def _check_own_arguments(self, is_attention_rank: bool) -> None:
         if is_attention_rank:
             raise ValueError(
                 f"FfnWorker: this is rank {self._rank}, but attention_ranks is "

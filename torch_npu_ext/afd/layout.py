@@ -1,12 +1,14 @@
 """Every size, stride and table of the workers, derived from a Config.
 
-Three choices keep the vendor's ops away from their pitfalls, on any device:
+Four choices keep the vendor's ops away from their pitfalls, on any device:
 
 - **The layer is part of the local expert id.** The device's table has one layer, and batching
   ignores layer ids. With an id for each (layer, expert), its sort also separates the layers.
 - **An FFN rank sees each micro-batch of each attention rank as a session of its own.** The bytes
   are the same, and its scheduler then takes whatever has arrived: it prefers no micro-batch, and
   waits for none that had no token for this rank.
+- **On the NPU, results go back to one micro-batch that has the tokens of all**, because its send
+  takes only one. The bytes are again the same, so the receiver's scheduler still sees them apart.
 - **A model with no shared expert gets a filler that returns zeros**, because combine always adds
   one more slot.
 """
@@ -33,7 +35,6 @@ class Layout:
 
         records = [config.attention_ranks, config.micro_batches]
         self.flags_shape = [config.micro_batches, config.batch_size, self.slots]
-        self.results_shape = [*self.flags_shape, hidden]
         self.records_shape = [*records, context.RECORD_HEAD_WORDS + config.batch_size * self.slots]
         row_elements = self.ffn_row_bytes // TOKEN_DTYPES[self.token_dtype].itemsize
         self.tokens_shape = [*records, config.batch_size, self.slots, row_elements]

@@ -1,20 +1,22 @@
 """The workers' steps as calls of the public ops. This is how they run on the NPU."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.engine import Batch, Engine, Place, refuse_expert
+from torch_npu_ext.afd.polling import poll
 from torch_npu_ext.meta.afd.schedule_context import READY
 from torch_npu_ext.meta.afd.sends import INT8_MODE
 from torch_npu_ext.ops.afd import exchange as ops
 from torch_npu_ext.ops.afd.schedulers import attention_worker_scheduler_, ffn_worker_scheduler_
 
 
-def _schedule(scheduler: Any, context: Tensor, timeout_s: float | None) -> None:
-    scheduler(context, timeout_s=timeout_s)
+def _schedule(scheduler: Any, context: Tensor) -> None:
+    scheduler(context)
     if not context.is_cpu:  # The host can tell a stop from an arrival only once the op is done.
         torch.get_device_module(context.device).current_stream(context.device).synchronize()
 
@@ -38,6 +40,7 @@ class OpsSender:
         self._positions = torch.arange(batch, device=device)[None]
         flags = self._group.window[: self._layout.attention_window.table_bytes]
         self._flags = flags.view(torch.int32).view(self._layout.flags_shape)
+        self._oldest = 0
 
     def route(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> None:
         # Before they are narrowed to 32 bits, and because the device would not check them.
@@ -74,11 +77,28 @@ class OpsSender:
         )
 
     def collect(self, weights: Tensor, timeout_s: float | None) -> Tensor:
-        _schedule(attention_worker_scheduler_, self._context, timeout_s)
-        hidden, dtype = self._layout.config.hidden_size, self._layout.result_dtype
+        config, flags = self._layout.config, self._flags[self._oldest]
+
+        def missing() -> int:
+            return int((flags.cpu() != READY).sum())
+
+        if not poll(lambda: self._group.is_stopped or not missing(), timeout_s):
+            raise TimeoutError(
+                f"AttentionWorker: after timeout_s={timeout_s}, micro-batch {self._oldest} lacks "
+                f"{missing()} of its results."
+            )
+        _schedule(attention_worker_scheduler_, self._context)
+        self._oldest = (self._oldest + 1) % config.micro_batches
+        # The device finds a micro-batch's rows by the number of rows of weights.
+        tokens = weights.shape[0]
+        padded = torch.nn.functional.pad(weights, (0, 0, 0, config.batch_size - tokens))
         return ops.attention_worker_combine(
-            self._context, weights, self._layer_zero, hidden, token_dtype=dtype
-        )[0]
+            self._context,
+            padded,
+            self._layer_zero,
+            config.hidden_size,
+            token_dtype=self._layout.result_dtype,
+        )[0][:tokens]
 
 
 class OpsServer:
@@ -87,17 +107,22 @@ class OpsServer:
         config = self._layout.config
         self._local_ids = self._layout.local_ids(self._group.rank)
         sessions = config.attention_ranks * config.micro_batches
+        records = self._group.window.view(torch.int32)[: math.prod(self._layout.records_shape)]
+        self._flags = records.view(sessions, -1)[:, 0]
+        self._flags_shape = self._layout.flags_shape
+        if not self._context.is_cpu:
+            self._flags_shape = [1, config.micro_batches * config.batch_size, self._layout.slots]
         self._room = [sessions, config.batch_size, self._layout.slots, config.hidden_size]
 
     def wait(self) -> None:
-        _schedule(ffn_worker_scheduler_, self._context, None)
+        poll(lambda: self._group.is_stopped or READY in self._flags.tolist())
+        _schedule(ffn_worker_scheduler_, self._context)
 
     def take(self) -> Batch:
-        x, group_list, *self._origins, scales, _ = ops.ffn_worker_batching(
+        x, group_list, *origins, scales, _ = ops.ffn_worker_batching(
             self._context, self._local_ids, self._room, token_dtype=self._layout.token_dtype
         )
-        if (folded := self._layout.config.micro_batches) > 1:
-            self._origins[:2] = self._origins[0] // folded, self._origins[0] % folded
+        self._origins = self._destinations(*origins)
         # On the device, what follows the first empty group is garbage.
         groups = list(itertools.takewhile(lambda group: group[1], group_list.tolist()))
         return Batch(x, scales, [group[0] for group in groups], [group[1] for group in groups])
@@ -114,9 +139,22 @@ class OpsServer:
             actual_token_num=count,
             group=self._group.name,
             world_size=self._layout.world_size,
-            token_info_table_shape=self._layout.flags_shape,
-            token_data_shape=self._layout.results_shape,
+            token_info_table_shape=self._flags_shape,
+            token_data_shape=[*self._flags_shape, self._layout.config.hidden_size],
         )
+
+    def _destinations(
+        self, sessions: Tensor, zeros: Tensor, tokens: Tensor, slots: Tensor
+    ) -> list[Tensor]:
+        """Batching saw each micro-batch as a session, and the send wants an attention rank's."""
+        config = self._layout.config
+        if config.micro_batches == 1:
+            return [sessions, zeros, tokens, slots]
+        ranks = sessions // config.micro_batches
+        micro_batches = sessions - ranks * config.micro_batches
+        if self._context.is_cpu:
+            return [ranks, micro_batches, tokens, slots]
+        return [ranks, zeros, tokens + micro_batches * config.batch_size, slots]
 
 
 ENGINE = Engine(OpsSender, OpsServer)

@@ -14,6 +14,7 @@ from torch_npu_ext.afd.engine import Engine, Place
 from torch_npu_ext.afd.holder import create_schedule_context_holder
 from torch_npu_ext.afd.layout import Layout
 from torch_npu_ext.afd.windows import failure_in, join
+from torch_npu_ext.afd_runtime.npu.cards import chosen_card
 from torch_npu_ext.afd_runtime.transport.meeting import Meeting
 from torch_npu_ext.afd_runtime.transport.opening import device_type
 from torch_npu_ext.meta.afd.schedule_context import COMMON
@@ -78,7 +79,7 @@ class Worker:
         else:
             self._group.close(error)
 
-    def _check_own_arguments(self, is_attention_rank: bool, is_on_npu: bool) -> None:
+    def _check_own_arguments(self, is_attention_rank: bool) -> None:
         raise NotImplementedError
 
     def _prepare(self, engine: Engine) -> None:
@@ -112,6 +113,6 @@ class Worker:
                 f"{config.ffn_ranks}, but the process group has {world_size} ranks."
             )
         is_on_npu = device_type(self._name, device) == "npu"
-        self._check_own_arguments(self._rank < config.attention_ranks, is_on_npu)
-        if is_on_npu and (broken := config.check_npu()):
+        self._check_own_arguments(self._rank < config.attention_ranks)
+        if is_on_npu and (broken := config.check_npu(chosen_card(self._name, device))):
             raise ValueError(f"{self._name}: the config does not fit the NPU: {'; '.join(broken)}.")

@@ -49,11 +49,20 @@ def create_vendor_holder(**arguments: int) -> Any:
     return importlib.import_module(VENDOR_AFD).create_schedule_context_holder(**arguments)
 
 
-def hccl_backend(process_group: Any, device: torch.device) -> Any:
-    """The group's backend for the NPU, or None unless it has one with windows."""
-    has_backend = any(served.type == "npu" for served in process_group._device_types)
-    backend = process_group._get_backend(device) if has_backend else None
-    return backend if hasattr(backend, "_window_register_and_exchange") else None
+def new_hccl_backend(
+    store: Any, rank: int, global_ranks: Sequence[int], name: str, buffer_mb: int | None
+) -> Any:
+    """A group that torch.distributed does not know of, so that only its members have to call.
+
+    `new_group` would need every rank of the program, or equally many earlier groups on each member.
+    """
+    hccl = importlib.import_module("torch_npu._C._distributed_c10d").ProcessGroupHCCL
+    options = hccl.Options()
+    # Without these ranks, torch_npu would take it for the default group.
+    options.global_ranks_in_group, options.group_id = list(global_ranks), name
+    if buffer_mb is not None:
+        options.hccl_config = {"hccl_buffer_size": buffer_mb}
+    return hccl(store, rank, len(global_ranks), options)
 
 
 def open_hccl_window(backend: Any, window_bytes: int, peers: Sequence[int]) -> Tensor:

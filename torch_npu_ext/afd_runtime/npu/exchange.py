@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_npu_ext.afd_runtime.npu.cards import made_current
 from torch_npu_ext.afd_runtime.npu.graph import emit_in_order
 from torch_npu_ext.afd_runtime.transport.group import find_group
 from torch_npu_ext.compat.torchair import ge, set_on_latest_node
@@ -25,7 +26,8 @@ _GE_OPS = {
 
 def run(call: Call) -> Any:
     _await_receivers(call)
-    return getattr(torch.ops.npu, f"npu_{call.op}")(**_vendor_arguments(call))
+    with made_current(call[0].device):
+        return getattr(torch.ops.npu, f"npu_{call.op}")(**_vendor_arguments(call))
 
 
 def convert(call: Call) -> Any:

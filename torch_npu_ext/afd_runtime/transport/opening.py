@@ -3,18 +3,21 @@
 import contextlib
 import itertools
 import operator
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from torch_npu_ext.afd_runtime.npu.cards import chosen_card
+from torch_npu_ext.afd_runtime.npu.communicator import Communicator, obstacles_to_windows
 from torch_npu_ext.afd_runtime.transport import segments
 from torch_npu_ext.afd_runtime.transport.group import Replay, WindowGroup
 from torch_npu_ext.afd_runtime.transport.meeting import Meeting
 from torch_npu_ext.afd_runtime.transport.peer import Peer
 from torch_npu_ext.afd_runtime.transport.processes import own_process
-from torch_npu_ext.compat.torch_npu import hccl_backend, open_hccl_window
 
 TRANSPORTS = {"cpu": (None, "shm", "gloo"), "npu": (None, "hccl")}
 _LARGEST_WINDOW = 2**62
@@ -41,7 +44,7 @@ def open_group(
     # Other threads write to the window, which they could not do to an inference tensor.
     with torch.inference_mode(False):
         if device_type(meeting.op, device) == "npu":
-            group = _open_on_npu(meeting, max(sizes), torch.device(device))
+            group = _open_on_npu(meeting, max(sizes), device)
         else:
             group = _open_on_cpu(meeting, sizes, hosts, transport, build_replay)
     group.watch_processes({rank: processes[rank] for rank in _neighbours(meeting.rank, hosts)})
@@ -112,26 +115,31 @@ def _open_on_cpu(
     return WindowGroup(f"afd{next(_numbers)}", rank, window, peers, meeting.gloo, build_replay())
 
 
-def _open_on_npu(meeting: Meeting, window_bytes: int, device: torch.device) -> WindowGroup:
+class _HcclGroup(WindowGroup):
     """HCCL moves the data. The links still carry what the hosts tell each other."""
-    backend: Any = None
 
-    def find_backend() -> None:
-        nonlocal backend
-        backend = _hccl_backend(meeting, device)
-
-    meeting.run(find_backend)
-    others = [rank for rank in range(meeting.world_size) if rank != meeting.rank]
-    name = backend.get_hccl_comm_name(meeting.rank)  # This also creates the communicator.
-    window = open_hccl_window(backend, window_bytes, others)
-    peers = [Peer(rank, window_bytes, None) for rank in range(meeting.world_size)]
-    return WindowGroup(name, meeting.rank, window, peers, meeting.gloo, lambda *parcel: False)
-
-
-def _hccl_backend(meeting: Meeting, device: torch.device) -> Any:
-    if (backend := hccl_backend(meeting.process_group, device)) is None:
-        raise RuntimeError(
-            f"{meeting.op}: windows on the NPU are HCCL's, but the process group has no HCCL "
-            "backend. Create it with backend='hccl'."
+    def __init__(self, meeting: Meeting, communicator: Communicator) -> None:
+        # It outlives close(), since a peer's send or a launched graph may still be on its way.
+        self._communicator, window = communicator, communicator.window
+        peers = [Peer(rank, window.nbytes, None) for rank in range(meeting.world_size)]
+        super().__init__(
+            communicator.name, meeting.rank, window, peers, meeting.gloo, lambda *parcel: False
         )
-    return backend
+
+
+def _open_on_npu(meeting: Meeting, window_bytes: int, device: torch.device | str) -> WindowGroup:
+    def introduce() -> tuple[int | None, int, str]:
+        if obstacles := obstacles_to_windows():
+            raise RuntimeError(f"{meeting.op}: {obstacles[0]}.")
+        global_rank = dist.get_rank() if dist.is_initialized() else meeting.rank
+        return chosen_card(meeting.op, device).index, global_rank, f"afd_{uuid.uuid4().hex}"
+
+    def connect() -> None:
+        store = dist.PrefixStore(names[0], meeting.process_group.get_group_store())
+        card = torch.device("npu", cards[meeting.rank])
+        made.append(Communicator(store, meeting.rank, global_ranks, names[0], card, window_bytes))
+
+    made: list[Communicator] = []
+    cards, global_ranks, names = zip(*meeting.run(introduce), strict=True)
+    meeting.run(connect)
+    return _HcclGroup(meeting, made[0])
