@@ -13,7 +13,7 @@ from afd_harness import GIVE_UP_S, assert_waiting, started
 from afd_ranks import both_transports, eventually, in_threads, start_threads
 
 from torch_npu_ext import afd
-from torch_npu_ext.afd import through_ops, worker
+from torch_npu_ext.afd import on_device, worker
 
 SMALL = afd.Config(hidden_size=96, experts=7, top_k=2, batch_size=4, layers=3, micro_batches=2)
 
@@ -26,7 +26,7 @@ def changed(**fields):
 def engine(request, monkeypatch):
     """The second is what runs on an NPU."""
     if request.param != "direct":
-        monkeypatch.setitem(worker.ENGINES, "cpu", through_ops.ENGINE)
+        monkeypatch.setitem(worker.ENGINES, "cpu", on_device.ENGINE)
 
 
 @dataclasses.dataclass

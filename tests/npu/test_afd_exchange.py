@@ -152,7 +152,8 @@ def work(rank, config):
     "fields",
     [
         {},
-        dict(attention_ranks=2, ffn_ranks=2, micro_batches=3, shared_expert=True, quantize=True),
+        {"attention_ranks": 2, "ffn_ranks": 2, "micro_batches": 3}
+        | {"shared_expert": True, "quantize": True},
     ],
     ids=["plain", "overlapped-shared-int8"],
 )

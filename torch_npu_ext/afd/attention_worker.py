@@ -1,33 +1,65 @@
 """The side of an exchange that routes tokens to experts, and gets their weighted sums back."""
 
-import collections
 import operator
 import threading
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
+from torch_npu_ext.afd import graph_ops
 from torch_npu_ext.afd.config import Config
-from torch_npu_ext.afd.engine import Engine
+from torch_npu_ext.afd.engine import Engine, refuse_expert
+from torch_npu_ext.afd.on_device import GraphSender
 from torch_npu_ext.afd.worker import Worker
+from torch_npu_ext.compat.frames import backend_name, call_after_graph, outside_graph
 from torch_npu_ext.compat.tracing import never_compiled
 
 _ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+# These call each op's kernel from Python. Any other backend may hand the graph to the device.
+_PYTHON_BACKENDS = ("eager", "aot_eager", "inductor")
+_NO_TICKET = "AttentionWorker: result() is in a graph, but its submit() was not."
+_NO_TIMEOUT = (
+    "AttentionWorker: timeout_s is set, but a wait inside a graph of this backend cannot time out. "
+    "Leave it None, or use Inductor."
+)
 
 
 class Pending:
     """A micro-batch that is under way."""
 
-    def __init__(self, worker: "AttentionWorker", weights: Tensor, dtype: torch.dtype) -> None:
-        self._worker, self._weights, self._dtype = worker, weights, dtype
+    def __init__(
+        self, worker: "AttentionWorker", weights: Tensor, dtype: torch.dtype, lock: threading.Lock
+    ) -> None:
+        self._worker, self._weights, self._dtype, self._collecting = worker, weights, dtype, lock
         self._result: Tensor | None = None
-        self._collecting = threading.Lock()
 
-    @never_compiled
     def result(self) -> Tensor:
         """Waits for the sums, [tokens, hidden_size] in the dtype of `x`. Any order will do."""
-        return self._worker._collect_through(self)
+        if self._result is not None:
+            return self._result
+        worker = self._worker
+        if not torch.compiler.is_dynamo_compiling():
+            return worker._collect_through(self)
+        if not worker._graph_leaves_host():
+            return outside_graph(_NO_TICKET, worker._collect_through, self)
+        if worker._timeout_s is not None:
+            return outside_graph(_NO_TIMEOUT, worker._collect_through, self)
+        return worker._collect_on_device(self)
+
+
+class Ticket:
+    """What `submit` returns in a graph that calls the worker. It stands for a `Pending`."""
+
+    def __init__(self, number: Tensor, x: Tensor) -> None:
+        self._number, self._shape, self._dtype, self._device = number, x.shape, x.dtype, x.device
+        self._result: Tensor | None = None
+
+    def result(self) -> Tensor:
+        if self._result is None:
+            self._result = graph_ops.result(self._number, self._shape, self._dtype, self._device)
+        return self._result
 
 
 class AttentionWorker(Worker):
@@ -47,27 +79,39 @@ class AttentionWorker(Worker):
         timeout_s: float | None = None,
     ) -> None:
         self._timeout_s = timeout_s
-        self._under_way: collections.deque[Pending] = collections.deque()
+        self._under_way: list[Pending] = []
         self._next_micro_batch = 0
         self._sending = threading.RLock()
         self._waiting_threads: set[int] = set()
         super().__init__(config, process_group, device, transport)
 
-    @never_compiled
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0) -> Tensor:
         """`submit(...).result()`."""
         return self.submit(x, expert_ids, weights, layer).result()
 
-    @never_compiled
-    def submit(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0) -> Pending:
+    def submit(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0
+    ) -> Pending | Ticket:
         """Sends `x` [tokens, hidden_size], with `expert_ids` and `weights` [tokens, top_k].
 
         If all micro-batches are under way, it first waits for the oldest. The arguments may be
         changed as soon as it returns.
         """
-        self._check_batch(x, expert_ids, weights, layer := operator.index(layer))
+        # Dynamo would specialise the graph on a number that went through `index`.
+        layer = layer if type(layer) is int else operator.index(layer)
+        self._check_batch(x, expert_ids, weights, layer)
+        if not torch.compiler.is_dynamo_compiling():
+            return self._submit(x, expert_ids, weights, layer)
+        if not self._graph_leaves_host():
+            return Ticket(graph_ops.submit(self._handle, x, expert_ids, weights, layer), x)
+        if self._timeout_s is not None:
+            return outside_graph(_NO_TIMEOUT, self._submit, x, expert_ids, weights, layer)
+        return self._submit_on_device(x, expert_ids, weights, layer)
+
+    @never_compiled
+    def _submit(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Pending:
         with self._sending:
-            pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype)
+            pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype, threading.Lock())
             if self._is_over:
                 self._raise_over()
             if not x.shape[0]:
@@ -112,6 +156,8 @@ class AttentionWorker(Worker):
 
     def _prepare(self, engine: Engine) -> None:
         self._sender = engine.sender(self._place)
+        self._handle = graph_ops.handle_of(self)
+        self._traced_lock = threading.Lock()  # Dynamo cannot make one for each micro-batch.
 
     def _why_over(self) -> str | None:
         layout = self._layout
@@ -120,6 +166,7 @@ class AttentionWorker(Worker):
     def _raise_over(self) -> NoReturn:
         raise RuntimeError(f"AttentionWorker: {self._why_over()}.")
 
+    @never_compiled
     def _collect_through(self, pending: Pending) -> Tensor:
         """The window gives up its micro-batches in turn, so older ones are collected first."""
         self._waiting_threads.add(thread := threading.get_ident())
@@ -141,7 +188,7 @@ class AttentionWorker(Worker):
             sums = self._timed(self._sender.collect, oldest._weights, self._timeout_s)
             if has_arrived := not self._is_over:
                 oldest._result = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
-                self._under_way.popleft()
+                self._under_way.pop(0)
         except TimeoutError:
             raise
         except BaseException as error:  # it may have taken the flags without their rows
@@ -149,6 +196,47 @@ class AttentionWorker(Worker):
             raise
         if not has_arrived:
             self._raise_over()
+
+    def _graph_leaves_host(self) -> bool:
+        return self._device.type == "npu" and backend_name() not in _PYTHON_BACKENDS
+
+    def _submit_on_device(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int
+    ) -> Pending:
+        """Dynamo guards on the queue, and repeats these changes to it after each run."""
+        pending = Pending(self, weights.float().clone(), x.dtype, self._traced_lock)
+        if x.shape[0] == 0:
+            pending._result = x.clone()
+            return pending
+        if len(self._under_way) == self._config.micro_batches:
+            self._collect_on_device(self._under_way[0])
+        sender = cast(GraphSender, self._sender)
+        bad_ids = sender.send_in_graph(x, expert_ids, layer, self._next_micro_batch)
+        call_after_graph(self._check_graph, bad_ids)
+        self._next_micro_batch = (self._next_micro_batch + 1) % self._config.micro_batches
+        self._under_way.append(pending)
+        return pending
+
+    def _collect_on_device(self, pending: Pending) -> Tensor:
+        while pending._result is None:
+            oldest = self._under_way.pop(0)
+            sums = cast(GraphSender, self._sender).collect_in_graph(oldest._weights)
+            oldest._result = sums.to(oldest._dtype)
+        call_after_graph(self._check_graph, None)
+        return pending._result
+
+    @never_compiled
+    def _check_graph(self, bad_ids: Tensor | None) -> None:
+        """A graph cannot raise. After a stop or a bad id it runs to its end, on stale results."""
+        try:
+            self._timed(torch.get_device_module("npu").current_stream(self._device).synchronize)
+            if self._is_over:
+                self._raise_over()
+            if bad_ids is not None and (bad_ids := bad_ids.cpu()).any():
+                refuse_expert(int(bad_ids[bad_ids != 0][0]), self._config.experts)
+        except BaseException as error:  # the queue no longer matches the device
+            self._group.close(error)
+            raise
 
     def _check_batch(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> None:
         config = self._config

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn, Protocol
 
+import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.layout import Layout
@@ -55,4 +56,20 @@ class Engine(NamedTuple):
 def refuse_expert(expert: int, experts: int) -> NoReturn:
     raise ValueError(
         f"AttentionWorker: an expert id is {expert}, but it must be from 0 to {experts - 1}."
+    )
+
+
+def check_results(
+    results: object, shape: torch.Size, device: torch.device, dtype: torch.dtype, where: str = ""
+) -> Tensor:
+    """What the experts returned, in the dtype in which it travels."""
+    if not isinstance(results, Tensor):
+        found = f"a {type(results).__name__}"
+    elif results.shape != shape or results.device != device or not results.is_floating_point():
+        found = f"{results.dtype} {list(results.shape)} on {results.device}"
+    else:
+        return results if results.dtype is dtype else results.to(dtype)
+    raise ValueError(
+        f"FfnWorker: {where}the experts returned {found}, but they must return "
+        f"floating point {list(shape)} on {device}."
     )

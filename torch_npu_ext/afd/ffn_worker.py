@@ -1,6 +1,7 @@
 """The side of an exchange that runs the experts."""
 
 import bisect
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.afd.config import Config
-from torch_npu_ext.afd.engine import Engine
+from torch_npu_ext.afd.engine import Engine, check_results
+from torch_npu_ext.afd.on_device import GraphServer
 from torch_npu_ext.afd.worker import Worker
 from torch_npu_ext.afd_runtime.npu.cards import made_current
 from torch_npu_ext.compat.tracing import never_compiled
 
-Experts = Callable[[Tensor, dict[int, int], int], Tensor]
+Experts = Callable[[Tensor, dict[int, int], int], Tensor] | Callable[[Tensor, Tensor], Tensor]
+Step = Callable[..., None]
 
 
 class FfnWorker(Worker):
@@ -23,6 +26,10 @@ class FfnWorker(Worker):
     `experts(x, counts, layer)` gets the rows of one layer, [rows, hidden_size] in the config's
     dtype and sorted by expert. `counts` maps each expert that has rows to their number, in that
     order. It returns each row's result, unweighted, and may overwrite `x`.
+
+    `compiler`, such as `torch.compile(fullgraph=True)`, turns the whole step into a graph. The call
+    is then `experts(x, counts)`: `x` has a fixed number of rows, and begins with those of all
+    layers, by layer and then by expert. `counts` is int64 [layers, this rank's experts].
     """
 
     def __init__(
@@ -33,10 +40,12 @@ class FfnWorker(Worker):
         *,
         device: torch.device | str = "cpu",
         transport: str | None = None,
+        compiler: Callable[[Step], Step] | None = None,
     ) -> None:
-        self._experts = experts
+        self._experts: Callable[..., Tensor] = experts
+        self._compiler = compiler
         self._serving, self._stepping = threading.Lock(), threading.RLock()
-        super().__init__(config, process_group, device, transport)
+        super().__init__(config, process_group, device, transport, compiler is not None)
 
     @never_compiled
     def serve(self) -> None:
@@ -46,10 +55,10 @@ class FfnWorker(Worker):
         try:
             with torch.no_grad(), made_current(self._device):
                 while not self._is_over:
-                    self._timed(self._server.wait)
+                    self._timed(self._wait)
                     with self._stepping:
                         if not self._is_over:
-                            self._answer()
+                            self._step()
         except BaseException as error:
             self._group.close(error)
             raise
@@ -73,9 +82,20 @@ class FfnWorker(Worker):
             )
         if not callable(self._experts):
             raise TypeError(f"FfnWorker: experts is {self._experts!r}, but it must be callable.")
+        if self._compiler is not None and not callable(self._compiler):
+            raise TypeError(
+                f"FfnWorker: compiler is {self._compiler!r}, but it must be callable, as "
+                "torch.compile(fullgraph=True) is."
+            )
 
     def _prepare(self, engine: Engine) -> None:
-        self._server = engine.server(self._place)
+        server = self._server = engine.server(self._place)
+        self._wait: Step = server.wait
+        self._step: Step = self._answer
+        if self._compiler is not None:
+            assert isinstance(server, GraphServer)
+            self._wait = server.await_arrival
+            self._step = functools.partial(self._compiler(server.step), self._experts)
         own = self._config.experts_of(self._rank)
         self._experts_in_a_layer = len(own)
         self._expert_of_local_id = (*own * self._config.layers, own[0])  # the last for the filler
@@ -111,15 +131,4 @@ class FfnWorker(Worker):
         if self._config.quantize:
             x = (x * scales[rows, None]).to(dtype)
         results = self._experts(x, counts, layer)
-        if not isinstance(results, Tensor):
-            found = f"a {type(results).__name__}"
-        elif (
-            results.shape != shape or results.device != x.device or not results.is_floating_point()
-        ):
-            found = f"{results.dtype} {list(results.shape)} on {results.device}"
-        else:
-            return results if results.dtype is dtype else results.to(dtype)
-        raise ValueError(
-            f"FfnWorker: in layer {layer} the experts returned {found}, but they must return "
-            f"floating point {list(shape)} on {x.device}."
-        )
+        return check_results(results, shape, x.device, dtype, f"in layer {layer} ")

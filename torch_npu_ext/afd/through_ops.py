@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.afd.engine import Batch, Engine, Place, refuse_expert
+from torch_npu_ext.afd.engine import Batch, Place, refuse_expert
 from torch_npu_ext.afd.polling import poll
 from torch_npu_ext.meta.afd.schedule_context import READY
 from torch_npu_ext.meta.afd.sends import INT8_MODE
@@ -54,23 +54,27 @@ class OpsSender:
         self._routed = tokens, layer, micro_batch
 
     def send(self) -> None:
-        (tokens, layer, micro_batch), layout = self._routed, self._layout
+        tokens, layer, micro_batch = self._routed
         # The device sets the padding's flags too, but perhaps in the communicator's default window.
         self._flags[micro_batch, tokens:].fill_(READY)
+        self._send(self._x, self._ids, self._mask, self._tables[layer], micro_batch)
+
+    def _send(self, x: Tensor, ids: Tensor, mask: Tensor, table: Tensor, micro_batch: int) -> None:
+        layout = self._layout
         ops.attention_to_ffn(
-            x=self._x,
+            x=x,
             session_id=self._session,
             micro_batch_id=self._micro_batch_ids[micro_batch],
             layer_id=self._layer_zero,
-            expert_ids=self._ids,
-            expert_rank_table=self._tables[layer],
+            expert_ids=ids,
+            expert_rank_table=table,
             group=self._group.name,
             world_size=layout.world_size,
             ffn_token_info_table_shape=layout.records_shape,
             ffn_token_data_shape=layout.tokens_shape,
             attn_token_info_table_shape=layout.flags_shape,
             moe_expert_num=layout.config.experts,
-            active_mask=self._mask,
+            active_mask=mask,
             quant_mode=INT8_MODE if layout.config.quantize else 0,
             sync_flag=1,
             ffn_start_rank_id=layout.config.attention_ranks,
@@ -88,17 +92,17 @@ class OpsSender:
                 f"{missing()} of its results."
             )
         _schedule(attention_worker_scheduler_, self._context)
-        self._oldest = (self._oldest + 1) % config.micro_batches
-        # The device finds a micro-batch's rows by the number of rows of weights.
         tokens = weights.shape[0]
         padded = torch.nn.functional.pad(weights, (0, 0, 0, config.batch_size - tokens))
+        return self._combine(padded)[:tokens]
+
+    def _combine(self, weights: Tensor) -> Tensor:
+        """The device finds a micro-batch by the number of weights, so they must be padded."""
+        config, dtype = self._layout.config, self._layout.result_dtype
+        self._oldest = (self._oldest + 1) % config.micro_batches
         return ops.attention_worker_combine(
-            self._context,
-            padded,
-            self._layer_zero,
-            config.hidden_size,
-            token_dtype=self._layout.result_dtype,
-        )[0][:tokens]
+            self._context, weights, self._layer_zero, config.hidden_size, token_dtype=dtype
+        )[0]
 
 
 class OpsServer:
@@ -115,21 +119,31 @@ class OpsServer:
         self._room = [sessions, config.batch_size, self._layout.slots, config.hidden_size]
 
     def wait(self) -> None:
-        poll(lambda: self._group.is_stopped or READY in self._flags.tolist())
+        self.await_arrival()
         _schedule(ffn_worker_scheduler_, self._context)
 
+    def await_arrival(self) -> None:
+        """Until the scheduler would return at once."""
+        poll(lambda: self._group.is_stopped or READY in self._flags.tolist())
+
     def take(self) -> Batch:
-        x, group_list, *origins, scales, _ = ops.ffn_worker_batching(
-            self._context, self._local_ids, self._room, token_dtype=self._layout.token_dtype
-        )
-        self._origins = self._destinations(*origins)
+        x, group_list, self._origins, scales, _ = self._batch()
         # On the device, what follows the first empty group is garbage.
         groups = list(itertools.takewhile(lambda group: group[1], group_list.tolist()))
         return Batch(x, scales, [group[0] for group in groups], [group[1] for group in groups])
 
     def answer(self, results: Tensor, rows: slice) -> None:
         count = results.new_full([1], results.shape[0], dtype=torch.int64)
-        sessions, micro_batches, tokens, slots = (origin[rows] for origin in self._origins)
+        self._send(results, [origin[rows] for origin in self._origins], count)
+
+    def _batch(self) -> tuple[Tensor, Tensor, list[Tensor], Tensor, Tensor]:
+        x, group_list, *origins, scales, count = ops.ffn_worker_batching(
+            self._context, self._local_ids, self._room, token_dtype=self._layout.token_dtype
+        )
+        return x, group_list, self._destinations(*origins), scales, count
+
+    def _send(self, results: Tensor, origins: list[Tensor], count: Tensor) -> None:
+        sessions, micro_batches, tokens, slots = origins
         ops.ffn_to_attention(
             x=results,
             session_ids=sessions,
@@ -155,6 +169,3 @@ class OpsServer:
         if self._context.is_cpu:
             return [ranks, micro_batches, tokens, slots]
         return [ranks, zeros, tokens + micro_batches * config.batch_size, slots]
-
-
-ENGINE = Engine(OpsSender, OpsServer)

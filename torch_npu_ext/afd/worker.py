@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_npu_ext.afd import direct, through_ops
+from torch_npu_ext.afd import direct, on_device
 from torch_npu_ext.afd.config import Config
 from torch_npu_ext.afd.engine import Engine, Place
 from torch_npu_ext.afd.holder import create_schedule_context_holder
@@ -21,11 +21,11 @@ from torch_npu_ext.meta.afd.schedule_context import COMMON
 
 Self = TypeVar("Self", bound="Worker")
 Result = TypeVar("Result")
-ENGINES: dict[str, Engine] = {"cpu": direct.ENGINE, "npu": through_ops.ENGINE}
+ENGINES: dict[str, Engine] = {"cpu": direct.ENGINE, "npu": on_device.ENGINE}
 
 
 class Worker:
-    """Only a stop can end a wait on the NPU, so on every device that is how a worker is ended."""
+    """Only a stop can end a wait in GE's graphs, so that is how every worker is ended."""
 
     def __init__(
         self,
@@ -33,12 +33,15 @@ class Worker:
         process_group: Any,
         device: torch.device | str,
         transport: str | None,
+        needs_ops: bool = False,
     ) -> None:
         self._name = type(self).__name__
         meeting = Meeting(self._name, process_group)
         meeting.agree(lambda: self._settings(config))
         self._config, self._layout, self._rank = config, Layout(config), meeting.rank
         meeting.run(lambda: self._check_place(meeting.world_size, device))
+        # The direct engine packs its rows in a way of its own, so all ranks use it or none does.
+        through_ops = any(meeting.run(lambda: needs_ops))
         self._group = join(meeting, self._layout.window_bytes(self._rank), device, transport)
         self._device = self._group.device
         self._waited_s = 0.0
@@ -53,7 +56,7 @@ class Worker:
             context = self._holder.get_schedule_context_tensor()
             self._place = Place(self._layout, self._group, context)
             with torch.inference_mode(False):
-                self._prepare(ENGINES[self._device.type])
+                self._prepare(on_device.ENGINE if through_ops else ENGINES[self._device.type])
             self._group.await_holders(self._name)
             self._group.watch(self._stop_if_over)
         except BaseException as error:

@@ -10,6 +10,7 @@ _EXCHANGE_OPS = frozenset(
     {
         *("AttentionWorkerScheduler", "FfnWorkerScheduler"),
         *("AttentionToFFN", "FfnWorkerBatching", "FFNToAttention", "AttentionWorkerCombine"),
+        "ScatterNdUpdate",  # with which a worker sets flags before its send
     }
 )
 

@@ -1,0 +1,90 @@
+"""The private ops through which an attention worker gets into a graph.
+
+Where Python runs the graph's ops, two of them simply call the worker, so that a compiled call
+checks, waits and fails as an eager one does. GE runs no Python: on_device.py serves it.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.afd_runtime.npu.graph import emit_in_order
+from torch_npu_ext.compat.functionalization import lower_as_itself
+from torch_npu_ext.compat.torchair import ge, register_converter
+from torch_npu_ext.ops.afd.effects import keep_in_order
+from torch_npu_ext.ops.library import define
+
+_PRIVATE = torch.library.Library("npu_ext_private", "FRAGMENT")
+_numbers = itertools.count()
+_workers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_pending: dict[int, Any] = {}
+
+
+def handle_of(worker: Any) -> Tensor:
+    """A tensor and not a number, so that a graph is not compiled again for each worker."""
+    _workers[number := next(_numbers)] = worker
+    return torch.tensor(number, device="cpu")
+
+
+def _submit(worker: Tensor, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Tensor:
+    pending = _workers[int(worker)].submit(x, expert_ids, weights, layer)
+    _pending[number := next(_numbers)] = pending
+    ticket = torch.tensor(number, device="cpu")
+    # A ticket that nobody redeems, as after an exception, must not keep its batch for ever.
+    weakref.finalize(ticket.untyped_storage(), _pending.pop, number, None)
+    return ticket
+
+
+def _result(ticket: Tensor, size: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if (number := int(ticket)) not in _pending:
+        raise RuntimeError("AttentionWorker: this result went to a graph that then raised.")
+    sums: Tensor = _pending[number].result()
+    del _pending[number]  # The graph owns the sums now, and may overwrite them.
+    return sums.contiguous()
+
+
+def _fake_submit(worker: Tensor, *batch: Any) -> Tensor:
+    return torch.empty_like(worker)
+
+
+def _fake_result(ticket: Tensor, size: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
+
+
+def _write_flags(flags: Tensor, rows: Tensor, values: Tensor) -> None:
+    flags.index_copy_(0, rows[:, 0], values)
+
+
+def _convert_write_flags(flags: Any, rows: Any, values: Any) -> None:
+    emit_in_order(ge().ScatterNdUpdate, flags, rows, values)
+
+
+def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    op = define(schema, kernel, fake, tags=[torch.Tag.cudagraph_unsafe], library=_PRIVATE)
+    keep_in_order(_PRIVATE, op)
+    lower_as_itself(op)
+    return op
+
+
+submit = _define(
+    "afd_submit(Tensor worker, Tensor x, Tensor expert_ids, Tensor weights, SymInt layer) "
+    "-> Tensor",
+    _submit,
+    _fake_submit,
+)
+result = _define(
+    "afd_result(Tensor ticket, SymInt[] size, ScalarType dtype, Device device) -> Tensor",
+    _result,
+    _fake_result,
+)
+# A write that the schema showed would go to a copy, and overwrite the peers' flags at the end.
+write_flags = _define(
+    "afd_write_flags(Tensor flags, Tensor rows, Tensor values) -> ()",
+    _write_flags,
+    lambda flags, rows, values: None,
+)
+register_converter(write_flags, _convert_write_flags)

@@ -1,0 +1,51 @@
+"""What a function can ask of Dynamo while Dynamo traces it. Importing this imports no Dynamo."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_npu_ext.compat.tracing import never_compiled
+
+Result = TypeVar("Result")
+
+
+@never_compiled
+def outside_graph(reason: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Breaks the graph for this call. With `fullgraph=True`, the error quotes the reason."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+    return function(*arguments)
+
+
+def backend_name() -> str:
+    """The name that `torch.compile` was given, or that of the function that it was given."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return str(getattr(InstructionTranslator.current_tx().output.compiler_fn, "__name__", ""))
+
+
+# What torch.compiler.assume_constant_result does after importing Dynamo. Compiled code is cached
+# by backend, so the answer needs no guard.
+backend_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def call_after_graph(function: Callable[[Any], None], argument: Tensor | None) -> None:
+    """Has Python make the call each time that the graph has been launched.
+
+    It comes before the traced code's changes to Python objects, which are lost if it raises.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_defer)
+
+
+def _defer(context: Any) -> None:
+    """Dynamo has this list for `print`, but reads it only in the outermost function."""
+    function, argument = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "argument")
+    )
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer.output.root_tx.debug_locals.append((function, [argument]))
