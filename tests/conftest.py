@@ -21,7 +21,7 @@ from torch._subclasses import FakeTensorMode
 
 # Tracing makes millions of objects, and at the usual rate the collector takes a sixth of the time.
 gc.set_threshold(100_000, 20, 20)
-pytest.register_assert_rewrite("harness", "afd_oracle", "afd_ranks")
+pytest.register_assert_rewrite("harness", "afd_faults", "afd_oracle", "afd_ranks")
 pytest_plugins = ["tiers"]
 
 HAS_TORCH_NPU = find_spec("torch_npu") is not None

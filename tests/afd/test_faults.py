@@ -1,6 +1,5 @@
 """The workers in real processes: idle, killed, failing and mismatched ranks, and two hosts."""
 
-import contextlib
 import ctypes
 import dataclasses
 import gc
@@ -8,7 +7,6 @@ import itertools
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -17,51 +15,20 @@ from pathlib import Path
 import afd_oracle as oracle
 import pytest
 import torch
+from afd_faults import CONFIG, exchange, move_to, serve, two_hosts, until_it_raises
 from afd_harness import GIVE_UP_S
 from afd_ranks import Processes, both_transports, event, in_processes
-from harness import require_programs, run
 
 from torch_npu_ext import afd
 from torch_npu_ext.afd_runtime.cpu.library import library
 from torch_npu_ext.afd_runtime.transport import segments
 
-CONFIG = afd.Config(
-    hidden_size=544,
-    experts=6,
-    top_k=2,
-    batch_size=5,
-    layers=4,
-    shared_expert=True,
-    attention_ranks=2,
-    ffn_ranks=2,
-    micro_batches=3,
-)
 SOAK_EXCHANGES = int(os.environ.get("AFD_SOAK_EXCHANGES", "1000"))
 
 
 @pytest.fixture(autouse=True)
 def _built_before_forking():
     library()
-
-
-def exchange(worker, batches, config=CONFIG):
-    for batch, pending in [(batch, worker.submit(*batch)) for batch in batches]:
-        oracle.assert_same_bits(pending.result(), oracle.moe_layer(config, *batch))
-
-
-def serve(config=CONFIG, transport=None, before_each=lambda: None):
-    """Returns how many rows the experts were given."""
-    rows = 0
-
-    def experts(x, counts, layer):
-        nonlocal rows
-        rows += len(x)
-        before_each()
-        return oracle.scaling_experts(x, counts, layer)
-
-    with afd.FfnWorker(config, experts, transport=transport) as worker:
-        worker.serve()
-    return rows
 
 
 @both_transports
@@ -114,19 +81,6 @@ def test_uneven_batches_with_random_delays_lose_repeat_and_misroute_nothing(tran
 
     counts = in_processes(4, rank_main, patience_s=GIVE_UP_S + SOAK_EXCHANGES / 100)
     assert sum(counts[2:]) == 3 * sum(counts[:2]) >= 3 * SOAK_EXCHANGES
-
-
-def until_it_raises(rank, transport, running, before_each=lambda: None):
-    """The message, and when it came."""
-    with pytest.raises((RuntimeError, ZeroDivisionError)) as raised:  # noqa: PT012
-        if rank >= 2:
-            serve(transport=transport, before_each=before_each)
-        with afd.AttentionWorker(CONFIG, transport=transport) as worker:
-            values = torch.Generator().manual_seed(rank)
-            while True:
-                exchange(worker, [oracle.random_batch(CONFIG, 5, values) for _ in range(4)])
-                running[rank].set()
-    return str(raised.value), time.monotonic()
 
 
 @both_transports
@@ -267,44 +221,14 @@ def test_memory_does_not_grow_with_the_steps(transport):
         assert objects < steps / 2
 
 
-@contextlib.contextmanager
-def two_hosts():
-    """Network namespaces joined by a cable. Yields their names."""
-    require_programs("ip")
-    names = [f"afd{os.getpid()}{side}" for side in "ab"]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            made = subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True)
-            if made.returncode:
-                pytest.skip(f"network namespaces cannot be made here: {made.stderr.strip()}")
-            stack.callback(run, "ip", "netns", "delete", name)
-        run(
-            "ip",
-            "-n",
-            names[0],
-            *["link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns"],
-            names[1],
-        )
-        for number, name in enumerate(names):
-            run("ip", "-n", name, "address", "add", f"192.0.2.{1 + number}/24", "dev", "cable")
-            for device in ("lo", "cable"):
-                run("ip", "-n", name, "link", "set", device, "up")
-        yield names
-
-
 def test_two_hosts_use_shared_memory_within_and_gloo_between_and_notice_a_kill():
     running = [event(), event()]
     with two_hosts() as hosts:
 
-        def move_to_host(rank):
-            with open(f"/run/netns/{hosts[rank % 2]}") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            os.environ["GLOO_SOCKET_IFNAME"] = "cable"
-
         def rank_main(rank):
             return until_it_raises(rank, None, running)
 
-        with Processes(4, rank_main, move_to_host) as ranks:
+        with Processes(4, rank_main, lambda rank: move_to(hosts[rank % 2])) as ranks:
             assert all(each.wait(GIVE_UP_S) for each in running)
             maps = [Path(f"/proc/{p.pid}/maps").read_text().splitlines() for p in ranks.processes]
             shared = [{line.split()[4] for line in own if "/dev/shm/#" in line} for own in maps]

@@ -217,7 +217,7 @@ def test_closing_does_not_wait_for_a_send_that_is_stuck_on_a_broken_connection()
     broken = link.Link(gloo, 1, print, lost.set)
     broken.start()
     assert lost.wait(GIVE_UP_S)
-    started(link.finish, gloo, [broken], 10 * GIVE_UP_S).result(GIVE_UP_S)
+    started(link.finish, gloo, [broken], 10 * GIVE_UP_S, "").result(GIVE_UP_S)
     assert [thread.is_alive() for thread in broken.threads] == [True, False]
     released.set()
 

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_npu_ext.afd_runtime.transport import link
+from torch_npu_ext.afd_runtime.transport.heartbeat import Heartbeat
 from torch_npu_ext.afd_runtime.transport.link import Kind, Link, Message
 from torch_npu_ext.afd_runtime.transport.meeting import describe
 from torch_npu_ext.afd_runtime.transport.peer import NO_FLAG, HolderSizes, Peer
@@ -41,6 +41,7 @@ class WindowGroup:
         self._changed = threading.Condition()
         self._watcher: Callable[[], None] | None = None
         self._exits: ExitWatch | None = None
+        self._heartbeat: Heartbeat | None = None
         _open[name] = self
         for peer in peers:
             if peer.rank != rank:
@@ -56,6 +57,14 @@ class WindowGroup:
                 self._lose(peers[rank])
 
         self._exits = ExitWatch(processes, notice)
+
+    def watch_beats(self, heartbeat: Heartbeat) -> None:
+        def notice(rank: int, reason: str) -> None:
+            if (peers := self.peers) and not peers[rank].has_closed:
+                self._fail(reason)
+
+        self._heartbeat = heartbeat
+        heartbeat.start(notice)
 
     def announce(self, holder: HolderSizes) -> None:
         """Lets the peers send, now that a holder has reset the window."""
@@ -114,15 +123,21 @@ class WindowGroup:
             self._watcher = None
             peers, self.peers = self.peers, ()
         _open.pop(self.name, None)
-        last = Message(Kind.CLOSED)
-        if self.failure:
-            # Passed on as it came, so that every rank names the cause and not a messenger.
-            text = torch.frombuffer(bytearray(self.failure.encode()), dtype=torch.uint8)
-            last = Message(Kind.FAILED, payload=text)
-        for peer in peers:
-            peer.send(last)
-        link.finish(self._gloo, [peer.link for peer in peers if peer.link], _CLOSING_PATIENCE_S)
+        links = [peer.link for peer in peers if peer.link]
+        for each in links:
+            if self.failure:
+                # Passed on as it came, so that every rank names the cause and not a messenger.
+                each.send_reason(self._gloo, self.failure)
+                each.is_given_up = bool(self._heartbeat and self._heartbeat.is_fading(each.rank))
+            each.send(Message(Kind.FAILED if self.failure else Kind.CLOSED))
+        excuse = (
+            f"rank {self.rank} has closed its windows, and its last messages were not taken "
+            f"within {_CLOSING_PATIENCE_S:g} s"
+        )
+        link.finish(self._gloo, links, _CLOSING_PATIENCE_S, excuse)
         self._gloo = None
+        if self._heartbeat:
+            self._heartbeat.end()
         if self._exits:
             self._exits.end()
 
@@ -132,8 +147,8 @@ class WindowGroup:
             self._take_parcel(peer, payload, record_flag=numbers[0])
         elif kind == Kind.ASK:
             peer.report_freed(self.address)
-        elif kind == Kind.FAREWELL:
-            self._lose(peer)  # which is as expected, and ignored, once this rank has closed
+        elif kind in (Kind.FAILED, Kind.FAREWELL):
+            self._lose(peer)  # A farewell is as expected, and ignored, once this rank has closed.
         else:
             with self._changed:
                 if kind == Kind.HOLDER:
@@ -143,8 +158,6 @@ class WindowGroup:
                     peer.freed_there[flag] = max(count, peer.freed_there.get(flag, 0))
                 elif kind == Kind.CLOSED:
                     peer.has_closed = True
-                elif payload is not None:
-                    self._fail(bytes(payload.tolist()).decode(errors="replace"))
                 self._publish()
 
     def _take_parcel(self, peer: Peer, parcel: Tensor, record_flag: int) -> None:
@@ -159,7 +172,15 @@ class WindowGroup:
             peer.set_here[record_flag] = peer.set_here.get(record_flag, 0) + 1
 
     def _lose(self, peer: Peer) -> None:
-        self._fail(f"rank {peer.rank} has died, or its connection has broken")
+        if peer.link and (reason := peer.link.reason):
+            self._fail(reason)
+        elif self._heartbeat and (stall_s := self._heartbeat.stall_unseen_by(peer.rank)):
+            self._fail(
+                f"rank {self.rank} stood still for {stall_s:.0f} s, and meanwhile rank {peer.rank} "
+                "has given it up or ended"
+            )
+        else:
+            self._fail(f"rank {peer.rank} has died, or its connection has broken")
 
     def _fail(self, reason: str) -> None:
         with self._changed:

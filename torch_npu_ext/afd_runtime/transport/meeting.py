@@ -18,7 +18,7 @@ import torch.distributed as dist
 # Ranks that load a checkpoint first can arrive far apart. This is torch's own default.
 _TIMEOUT = datetime.timedelta(minutes=30)
 _REPORT_BYTES, _PROBLEM_CHARACTERS = 4096, 600
-_SET_UP_TAG = 2  # the links use those below
+_SET_UP_TAG = 3  # the links use those below
 _gloo_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -55,11 +55,16 @@ class Meeting:
             )
         self.op, self.process_group = op, process_group
         self.rank, self.world_size = process_group.rank(), process_group.size()
-        store = process_group.get_group_store()
+        self.gloo = self.connect()
+
+    def connect(self) -> Any:
+        """Collective. A new Gloo group, with connections and a thread of its own."""
+        store = self.process_group.get_group_store()
         number = store.add(f"torch_npu_ext/meetings/{self.rank}", 1)
         own_keys = dist.PrefixStore(f"torch_npu_ext/{number}", store)
-        self.gloo: Any = dist.ProcessGroupGloo(own_keys, self.rank, self.world_size, _TIMEOUT)
-        _gloo_groups.add(self.gloo)
+        gloo = dist.ProcessGroupGloo(own_keys, self.rank, self.world_size, _TIMEOUT)
+        _gloo_groups.add(gloo)
+        return gloo
 
     def run(self, step: Callable[[], Any]) -> list[Any]:
         """Each rank's result of `step`, as JSON carries it. If one raises, then all do."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_npu_ext.afd_runtime.transport import segments
 from torch_npu_ext.afd_runtime.transport.group import Replay, WindowGroup
+from torch_npu_ext.afd_runtime.transport.heartbeat import Heartbeat
 from torch_npu_ext.afd_runtime.transport.meeting import Meeting
 from torch_npu_ext.afd_runtime.transport.peer import Peer
 from torch_npu_ext.afd_runtime.transport.processes import own_process
@@ -38,6 +39,7 @@ def open_group(
     meeting.agree(lambda: _checked_settings(meeting.op, device, transport))
     sizes = meeting.run(lambda: _checked_size(meeting.op, window_bytes))
     hosts, processes = meeting.run(segments.host_identity), meeting.run(own_process)
+    heartbeat = Heartbeat(meeting)
     # Other threads write to the window, which they could not do to an inference tensor.
     with torch.inference_mode(False):
         if device_type(meeting.op, device) == "npu":
@@ -45,6 +47,7 @@ def open_group(
         else:
             group = _open_on_cpu(meeting, sizes, hosts, transport, build_replay)
     group.watch_processes({rank: processes[rank] for rank in _neighbours(meeting.rank, hosts)})
+    group.watch_beats(heartbeat)
     return group
 
 
