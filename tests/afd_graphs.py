@@ -27,7 +27,7 @@ def graph_experts(config, rank, device="cpu"):
     return experts
 
 
-def check_overlap(config, worker, mode, rounds=((3, 2, 3), (3, 2, 3))):
+def check_overlap(config, worker, mode, rounds):
     """One graph has more batches than there are micro-batches, and takes them out of order."""
 
     @mode.compile

@@ -106,7 +106,7 @@ def test_what_a_graph_cannot_do_is_refused_by_name_or_breaks_it():
         check(CONFIG, batch, -torch.compile(lambda: -pending.result(), backend="aot_eager")())
 
 
-@pytest.mark.long_with("inductor-auto-int8")
+@pytest.mark.long_with("inductor")
 @pytest.mark.parametrize(
     "fields",
     [{}, {"ffn_ranks": 2, "shared_expert": True, "quantize": True, "micro_batches": 3}],

@@ -15,7 +15,7 @@ import pytest
 import torch
 from harness import ROOT
 
-from torch_npu_ext.compat import compilers, torchair
+from torch_npu_ext.compat import compilers, frames, torchair
 from torch_npu_ext.compat.torch_import import TORCH
 
 PACKAGE = ROOT / "torch_npu_ext"
@@ -139,6 +139,15 @@ PROBES = {
     "_dispatch_cache": lambda name: hasattr(torch.ops.higher_order.flex_attention, name),
     "_FrameAction": owner("torch._C._dynamo.eval_frame"),
     "_FrameExecStrategy": owner("torch._C._dynamo.eval_frame"),
+    "_dynamo_marked_constant": lambda name: hasattr(
+        torch.compiler.assume_constant_result(lambda: None), name
+    ),
+    "_i_will_not_complain_if_bc_breaks_VariableTracker": owner(
+        "torch._dynamo.comptime:ComptimeVar"
+    ),
+    "_i_will_not_complain_if_bc_breaks_InstructionTranslator": owner(
+        "torch._dynamo.comptime:ComptimeContext"
+    ),
     "_hop_name_to_variable_class": owner("torch._dynamo.variables.higher_order_ops"),
 }
 NPU_PROBES = {
@@ -221,3 +230,22 @@ def test_dynamo_still_times_each_phase():
     torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(3))
     assert [phase for phase, seconds in compilers.seconds_by_phase().items() if not seconds] == []
     assert compilers.dynamo_counts()["calls_captured"] == 2
+
+
+@pytest.mark.compiles
+@pytest.mark.quick
+def test_traced_code_knows_its_backend_and_can_leave_a_call_for_after_the_graph():
+    """Without that call, a GE graph would return stale results once a rank has died."""
+    seen = []
+
+    def note(tensor):
+        seen.append(tensor.tolist())
+
+    def inner(x):
+        frames.call_after_graph(note, x + 1)
+        return x * 2, frames.backend_name()
+
+    for backend in ("eager", "aot_eager", "eager"):
+        compiled = torch.compile(lambda x: inner(x), backend=backend, fullgraph=True)
+        assert compiled(torch.tensor([len(seen)]))[1] == backend
+    assert seen == [[1], [2], [3]]

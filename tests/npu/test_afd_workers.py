@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
-import gc
 import os
 import random
+import re
 import time
+from pathlib import Path
 
 import afd_oracle as oracle
 import pytest
@@ -13,10 +14,11 @@ import torch
 import torch.distributed as dist
 from afd_graphs import batch_of, check, check_handing_over, check_overlap, graph_experts
 from afd_sends import HIDDEN
-from harness import GE, GE_DYNAMIC, NPU, NPU_INDUCTOR, in_modes, moved
+from harness import GE, GE_DYNAMIC, NPU, NPU_INDUCTOR, ROOT, in_modes, moved
 from npu_server import meet, on_server
 
 from torch_npu_ext import afd, sim
+from torch_npu_ext.sim import hccl
 
 pytestmark = [pytest.mark.simulator, pytest.mark.processes]
 
@@ -30,23 +32,38 @@ def serve(config, experts=oracle.scaling_experts, group=None, device="npu", **op
 
 
 def in_graphs(rank, mode, config):
-    with sim.counters() as counted:
+    with sim.counters() as counted, sim.dump_graphs(f"graphs {rank}") as graphs:
         if rank >= config.attention_ranks:
             serve(config, graph_experts(config, rank, "npu"), compiler=mode.compile_in_place)
         else:
             with afd.AttentionWorker(config, device="npu") as worker:
-                sizes = [(3, 2, 4), (4, 3, 2) if mode.dynamic else (3, 2, 4)]
+                sizes = [(6, 7, 8), (8, 6, 7) if mode.dynamic else (6, 7, 8)]
                 check_overlap(config, worker, mode, sizes)
-    return dict(counted.launches), counted.graphs_compiled
+    return dict(counted.launches), [Path(graph).read_text() for graph in graphs]
+
+
+def check_order(graph):
+    """GE keeps no order but that of the edges. Each step must follow from the one before."""
+    before, steps = {}, []
+    for name, op, rest in re.findall(r"^(\S+) = (\w+)(\(.*)$", graph, re.M):
+        inputs = set(re.findall(r"[\w/.]+", rest)) & set(before)
+        before[name] = inputs.union(*(before[each] for each in inputs))
+        if op == "ScatterNdUpdate" or op.startswith("Attention"):
+            assert not steps or steps[-1] in before[name], name
+            steps.append(name)
+    assert len(steps) == 16
 
 
 @pytest.mark.long_with("dynamic", "inductor")
 @in_modes(GE, GE_DYNAMIC, NPU_INDUCTOR)
 def test_each_side_is_one_graph_of_the_vendors_ops(mode):
-    config = dataclasses.replace(CONFIG, shared_expert=mode.dynamic, quantize=mode.dynamic)
+    config = dataclasses.replace(
+        CONFIG, batch_size=9, shared_expert=mode.dynamic, quantize=mode.dynamic
+    )
     (attention, graphs), (ffn, ffn_graphs) = on_server(2, in_graphs, mode, config)
     if mode.backend == "torchair":
-        assert (graphs, ffn_graphs) == (1, 1)
+        assert (len(graphs), len(ffn_graphs)) == (1, 1)
+        check_order(graphs[0])
         for op in ("AttentionToFFN", "AttentionWorkerScheduler", "AttentionWorkerCombine"):
             assert attention[f"ge::{op}"] == 8
         steps = {ffn[f"ge::{op}"] for op in ("FfnWorkerScheduler", "FfnWorkerBatching")}
@@ -62,12 +79,51 @@ def hand_over(rank, mode):
         layer = mode.compile(lambda *batch: worker(*batch))
         for tokens in (1, 0):
             check(CONFIG, batch_of(CONFIG, tokens), layer(*batch_of(CONFIG, tokens)))
+        if mode == GE:
+            submit = torch.compile(lambda *batch: worker.submit(*batch), backend="aot_eager")
+            ticket = submit(*moved(batch_of(CONFIG, 3), "npu"))
+            with pytest.raises(RuntimeError, match="Use one backend for both"):
+                mode.compile(lambda: ticket.result())()
+            check(CONFIG, batch_of(CONFIG, 3), ticket.result())
 
 
 @pytest.mark.long_with("dynamic", "inductor")
 @in_modes(GE, GE_DYNAMIC, NPU_INDUCTOR)
 def test_graphs_and_eager_calls_take_turns(mode):
     on_server(2, hand_over, mode)
+
+
+def serve_as_the_manual_does(config):
+    import torch_npu
+    import torchair
+
+    pairs = [(e, layer) for layer in range(config.layers) for e in range(config.experts)]
+    identity = torch.eye(HIDDEN, dtype=config.dtype)
+    weights = torch.stack([identity * oracle.expert_factor(*pair) for pair in pairs]).npu()
+    manual = (ROOT / "docs" / "afd.md").read_text().partition("### In a graph")[2]
+    names = {module.__name__: module for module in (torch, torch_npu, torchair)}
+    names |= {"afd": afd, "config": config, "weights": weights}
+    exec(manual.split("```python\n")[1].split("```")[0], names)
+
+
+def run_layer_by_layer(rank):
+    config = dataclasses.replace(CONFIG, layers=12, experts=2, micro_batches=3, batch_size=8)
+    if rank:
+        return serve_as_the_manual_does(config)
+    with afd.AttentionWorker(config, device="npu") as worker, sim.counters() as counted:
+        layer = torch.compile(lambda *batch: worker(*batch), backend="npu", fullgraph=True)
+        compiled = []
+        for number in 2 * list(range(config.layers)):
+            batch = (*batch_of(config, 3 + number % 5, number)[:3], number)
+            check(config, batch, layer(*moved(batch, "npu")))
+            compiled.append(counted.graphs_compiled)
+    assert compiled[-1] == compiled[6]
+
+
+@pytest.mark.long
+@pytest.mark.compiles
+def test_a_few_graphs_serve_every_layer_size_and_micro_batch():
+    on_server(2, run_layer_by_layer)
 
 
 def fail_in_graphs(rank):
@@ -179,7 +235,6 @@ def share_the_server(rank):
         add_up()
         exchange(device=device)
         assert torch.npu.current_device() == rank
-        gc.collect()
     pair = dist.new_group([1, 2], backend="gloo")
     if rank:
         exchange(pair)
@@ -188,6 +243,12 @@ def share_the_server(rank):
         exchange(device="npu:8" if rank == 1 else "npu")
     with pytest.raises(RuntimeError, match="card"):
         exchange(device="npu:5")
+    os.environ["HCCL_BUFFSIZE"] = "1"
+    with afd.open_windows(3 << 20, device="npu") as first:
+        assert hccl.Communicator("test", first.name).buffer_bytes == 3 << 20
+    hccl.Communicator("test", first.name)  # A late send still finds it.
+    with afd.open_windows(512, device="npu"), pytest.raises(RuntimeError, match="no HCCL comm"):
+        hccl.Communicator("test", first.name)
     os.environ["HCCL_ZERO_COPY"] = str(int(rank == 2))
     assert len(CONFIG.check_npu()) == (rank == 2)
     with pytest.raises(RuntimeError, match="HCCL_ZERO_COPY is 1"):

@@ -16,7 +16,8 @@ from torch_npu_ext.afd.worker import Worker
 from torch_npu_ext.afd_runtime.npu.cards import made_current
 from torch_npu_ext.compat.tracing import never_compiled
 
-Experts = Callable[[Tensor, dict[int, int], int], Tensor] | Callable[[Tensor, Tensor], Tensor]
+Experts = Callable[[Tensor, dict[int, int], int], Tensor]
+GraphExperts = Callable[[Tensor, Tensor], Tensor]
 Step = Callable[..., None]
 
 
@@ -35,7 +36,7 @@ class FfnWorker(Worker):
     def __init__(
         self,
         config: Config,
-        experts: Experts,
+        experts: Experts | GraphExperts,
         process_group: Any = None,
         *,
         device: torch.device | str = "cpu",

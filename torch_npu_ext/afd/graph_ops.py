@@ -7,7 +7,7 @@ checks, waits and fails as an eager one does. GE runs no Python: on_device.py se
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -55,12 +55,21 @@ def _fake_result(ticket: Tensor, size: Any, dtype: torch.dtype, device: torch.de
     return torch.empty(size, dtype=dtype, device=device)
 
 
-def _write_flags(flags: Tensor, rows: Tensor, values: Tensor) -> None:
+def _refuse_result(*arguments: Any) -> NoReturn:
+    raise NotImplementedError(
+        "AttentionWorker: result() is in a GE graph, but its submit() was compiled by a backend "
+        "that calls Python. Use one backend for both."
+    )
+
+
+def _write_flags(flags: Tensor, rows: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     flags.index_copy_(0, rows[:, 0], values)
+    return mask.clone()
 
 
-def _convert_write_flags(flags: Any, rows: Any, values: Any) -> None:
-    emit_in_order(ge().ScatterNdUpdate, flags, rows, values)
+def _convert_write_flags(flags: Any, rows: Any, values: Any, mask: Any) -> Any:
+    written = emit_in_order(ge().ScatterNdUpdate, flags, rows, values)
+    return ge().Identity(mask, dependencies=[written])
 
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -82,9 +91,11 @@ result = _define(
     _fake_result,
 )
 # A write that the schema showed would go to a copy, and overwrite the peers' flags at the end.
+# It hands the mask on to the send, which therefore comes after it.
 write_flags = _define(
-    "afd_write_flags(Tensor flags, Tensor rows, Tensor values) -> ()",
+    "afd_write_flags(Tensor flags, Tensor rows, Tensor values, Tensor mask) -> Tensor",
     _write_flags,
-    lambda flags, rows, values: None,
+    lambda flags, rows, values, mask: torch.empty_like(mask),
 )
+register_converter(result, _refuse_result)
 register_converter(write_flags, _convert_write_flags)

@@ -30,15 +30,16 @@ class GraphSender(OpsSender):
         is_running = self._context[RUN_FLAG.offset].int() != 0
         is_sent = (positions < x.shape[0]) & is_running & (is_bad.sum() == 0)
         flags = torch.logical_not(is_sent).int() * READY
-        graph_ops.write_flags(
+        mask = graph_ops.write_flags(
             self._flags_by_token,
             (positions + micro_batch * config.batch_size)[:, None],
             flags[:, None].expand(-1, self._layout.slots).contiguous(),
+            is_sent[None],
         )
         self._send(
             self._padded(x.to(config.dtype))[None],
             self._padded(ids.int())[None],
-            is_sent[None],
+            mask,
             self._all_tables[layer],
             micro_batch,
         )

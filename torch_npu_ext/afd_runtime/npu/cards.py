@@ -33,7 +33,7 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
     """HCCL looks for a communicator on the current card, wherever the tensors are."""
     if device.type == "cpu":
         return contextlib.nullcontext()
-    return torch.get_device_module("npu").device(device)  # type: ignore[no-any-return]
+    return torch.get_device_module("npu").device(device)
 
 
 def hccl_buffer_setting() -> str:

@@ -10,7 +10,6 @@ _EXCHANGE_OPS = frozenset(
     {
         *("AttentionWorkerScheduler", "FfnWorkerScheduler"),
         *("AttentionToFFN", "FfnWorkerBatching", "FFNToAttention", "AttentionWorkerCombine"),
-        "ScatterNdUpdate",  # with which a worker sets flags before its send
     }
 )
 

@@ -12,7 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_npu_ext.afd_runtime.npu.cards import chosen_card
-from torch_npu_ext.afd_runtime.npu.communicator import Communicator, obstacles_to_windows
+from torch_npu_ext.afd_runtime.npu.communicator import (
+    Communicator,
+    obstacles_to_windows,
+    retired_among,
+)
 from torch_npu_ext.afd_runtime.transport import segments
 from torch_npu_ext.afd_runtime.transport.group import Replay, WindowGroup
 from torch_npu_ext.afd_runtime.transport.heartbeat import Heartbeat
@@ -122,12 +126,15 @@ class _HcclGroup(WindowGroup):
     """HCCL moves the data. The links still carry what the hosts tell each other."""
 
     def __init__(self, meeting: Meeting, communicator: Communicator) -> None:
-        # It outlives close(), since a peer's send or a launched graph may still be on its way.
         self._communicator, window = communicator, communicator.window
         peers = [Peer(rank, window.nbytes, None) for rank in range(meeting.world_size)]
         super().__init__(
             communicator.name, meeting.rank, window, peers, meeting.gloo, lambda *parcel: False
         )
+
+    def close(self, error: BaseException | None = None) -> None:
+        super().close(error)
+        self._communicator.retire()
 
 
 def _open_on_npu(meeting: Meeting, window_bytes: int, device: torch.device | str) -> WindowGroup:
@@ -137,6 +144,10 @@ def _open_on_npu(meeting: Meeting, window_bytes: int, device: torch.device | str
         global_rank = dist.get_rank() if dist.is_initialized() else meeting.rank
         return chosen_card(meeting.op, device).index, global_rank, f"afd_{uuid.uuid4().hex}"
 
+    def settle() -> None:
+        for each in retired:
+            each.settle()
+
     def connect() -> None:
         store = dist.PrefixStore(names[0], meeting.process_group.get_group_store())
         card = torch.device("npu", cards[meeting.rank])
@@ -144,5 +155,9 @@ def _open_on_npu(meeting: Meeting, window_bytes: int, device: torch.device | str
 
     made: list[Communicator] = []
     cards, global_ranks, names = zip(*meeting.run(introduce), strict=True)
+    retired = retired_among(global_ranks)
+    meeting.run(settle)
+    for each in retired:
+        each.free()
     meeting.run(connect)
     return _HcclGroup(meeting, made[0])
