@@ -1,13 +1,9 @@
 """Batching and combine, on the CPU and on the NPU, with the test playing the peers."""
 
-import math
-
 import afd_oracle as oracle
-import numpy as np
 import pytest
 import torch
 from afd_harness import (
-    ATTENTION,
     EMPTY,
     FFN,
     GIVE_UP_S,
@@ -21,69 +17,14 @@ from afd_harness import (
     finished,
     raw,
     started,
-    up,
 )
+from afd_sides import TOKEN_DTYPES, AttentionSide, FfnSide
 from harness import AOT, GE, INDUCTOR, NPU, Mode, in_modes
 
 from torch_npu_ext import afd
 
-TOKEN_DTYPES = (*oracle.HALVES, torch.int8)
 EAGER = Mode()
 both_schedules = pytest.mark.parametrize("need_schedule", [0, 1])
-
-
-class FfnSide(Worker):
-    def __init__(self, device="cpu", hidden=50, seed=0):
-        self.random, self.hidden = np.random.default_rng(seed), hidden
-        sizes = Sizes(FFN, 3, 2, 4, 3, attn_to_ffn_token_size=512)
-        self.rows = self.random.integers(256, size=(3, 2, 4, 3, 512), dtype=np.uint8)
-        window = np.concatenate([np.zeros(up(sizes.info_bytes), np.uint8), self.rows.ravel()])
-        super().__init__(sizes, window=torch.from_numpy(window).view(torch.int8).to(device))
-        self.shape = [3, 4, 3, hidden]
-
-    def arrive(self, session, micro_batch, choices=(0, 1, 3, 6, 10**6, EMPTY)):
-        ids = self.random.choice(choices, 12)
-        record = torch.tensor([1, 5, *ids], dtype=torch.int32)
-        self.info[session, micro_batch].copy_(record)
-        places = np.ndindex(4, 3)
-        pairs = zip(ids, places, strict=True)
-        return [(e, session, micro_batch, *place) for e, place in pairs if e < 10**6]
-
-    def check_batch(self, outputs, arrivals, token_dtype, experts=7):
-        y, groups, *origins, scales, count = (output.cpu() for output in outputs)
-        arrivals = sorted(arrivals, key=lambda arrival: arrival[0])  # which is stable
-        n, size = len(arrivals), self.hidden * TOKEN_DTYPES[token_dtype].itemsize
-        assert (count.tolist(), y.dtype) == ([n], TOKEN_DTYPES[token_dtype])
-        assert (y.shape, groups.shape) == ((36, self.hidden), (experts, 2))
-        assert torch.stack(origins, 1)[:n].tolist() == [list(a[1:]) for a in arrivals]
-        assert oracle.as_bytes(y[:n]).tolist() == [
-            self.rows[a[1:]][:size].tolist() for a in arrivals
-        ]
-        if token_dtype == 2:
-            assert raw(scales[:n]) == b"".join(bytes(self.rows[a[1:]][size:][:4]) for a in arrivals)
-        ids = [arrival[0] for arrival in arrivals]
-        expected = [[expert, ids.count(expert)] for expert in sorted(set(ids))]
-        assert groups[: len(expected)].tolist() == expected
-        assert not groups[len(expected) :][:1, 1].any()
-        if self.window.is_cpu:
-            unused = (y[n:], groups[len(expected) :], *(origin[n:] for origin in origins))
-            unused += (scales[n if token_dtype == 2 else 0 :],)
-            assert not any(oracle.as_bytes(part).any() for part in unused)
-
-
-class AttentionSide(Worker):
-    def __init__(self, device="cpu", hidden=150, dtype=torch.bfloat16, routed=4):
-        sizes, random = Sizes(ATTENTION, 2, 3, 5, routed + 1), torch.Generator().manual_seed(0)
-        self.rows = oracle.awkward(3, 5, routed + 1, hidden, dtype=dtype, random=random)
-        self.rows[:, 4, 0, :4] = torch.tensor([math.inf, math.nan, 60000, 1e-7])[:hidden]
-        self.rows[:, 3] = -0.0
-        self.weights = oracle.awkward(5, routed, dtype=torch.float32, random=random)
-        self.weights[3].abs_()
-        info = torch.zeros(up(sizes.info_bytes), dtype=torch.int8)
-        window = torch.cat([info, self.rows.view(torch.int8).flatten()])
-        super().__init__(sizes, window=window.to(device))
-        layer = torch.tensor([41], dtype=torch.int32, device=device)
-        self.arguments = (self.context, self.weights.to(device), layer, hidden)
 
 
 def device_of(mode, request):

@@ -8,94 +8,11 @@ import afd_oracle as oracle
 import numpy as np
 import pytest
 import torch
-from afd_harness import GIVE_UP_S, assert_waiting, started, up
-from afd_ranks import both_transports, eventually, opened
+from afd_harness import GIVE_UP_S, assert_waiting, started
+from afd_ranks import both_transports, eventually
+from afd_sides import Cluster, int32
 
 from torch_npu_ext import afd
-
-
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-class Cluster:
-    """Two attention ranks and three FFN ranks, with a numpy model of their windows."""
-
-    def __init__(self, stack, transport, *, batch=3, routed=2, shared=1, hidden=40, ffn_first=False,
-                 quant_mode=0, holders=range(5)):  # fmt: skip
-        self.batch, self.routed, self.slots, self.hidden = batch, routed, routed + shared, hidden
-        self.quant_mode = quant_mode
-        self.attention, self.ffn = ([3, 4], [0, 1, 2]) if ffn_first else ([0, 1], [2, 3, 4])
-        self.stride = up(hidden + 36 if quant_mode else 2 * hidden)
-        rows = 2 * 2 * batch * self.slots
-        self.windows = stack.enter_context(
-            opened([2048 + rows * up(2 * hidden + 64)] * 5, transport)
-        )
-        for windows in self.windows:
-            windows.window.random_(generator=torch.Generator().manual_seed(0))
-        self.holders = {rank: self.create_holder(rank) for rank in holders}
-        eventually(lambda: all(w._group.peers[r].holder for w in self.windows for r in holders))
-        self.remember()
-
-    def create_holder(self, rank):
-        sizes = (rank in self.attention, 2, 2, self.batch, self.slots, 9, self.stride, 512)
-        window = self.windows[rank].window
-        return afd.create_schedule_context_holder(*sizes, window, 0, window)
-
-    def remember(self):
-        self.model = [oracle.as_bytes(windows.window).copy() for windows in self.windows]
-
-    def matches(self):
-        pairs = zip(self.windows, self.model, strict=True)
-        return all(np.array_equal(oracle.as_bytes(w.window), model) for w, model in pairs)
-
-    def check_nothing_was_sent(self):
-        for windows in self.windows:
-            windows.close()  # which delivers whatever is on its way
-        assert self.matches()
-
-    def tokens(self, session=0, micro_batch=0, **changes):
-        """Arguments that send slot 0 to the first FFN rank, and nothing to the last."""
-        table = [
-            [1, self.ffn[expert % 2], expert] for expert in range(4 + self.slots - self.routed)
-        ]
-        stride = self.stride // (1 if self.quant_mode else 2)
-        return {
-            "x": torch.randn(1, self.batch, self.hidden).half(),
-            "session_id": int32([session]),
-            "micro_batch_id": int32([micro_batch]),
-            "layer_id": int32([0]),
-            "expert_ids": int32([[list(range(self.routed))] * self.batch]),
-            "expert_rank_table": int32([table]),
-            "group": self.windows[self.attention[session]].name,
-            "world_size": 5,
-            "ffn_token_info_table_shape": [2, 2, 2 + self.batch * self.slots],
-            "ffn_token_data_shape": [2, 2, self.batch, self.slots, stride],
-            "attn_token_info_table_shape": [2, self.batch, self.slots],
-            "moe_expert_num": 4,
-            "quant_mode": self.quant_mode,
-            "ffn_start_rank_id": self.ffn[0],
-            **changes,
-        }
-
-    def results(self, **changes):
-        return {
-            "x": torch.randn(3, self.hidden).half(),
-            "session_ids": int32([0, 1, 1]),
-            "micro_batch_ids": int32([1, 0, 1]),
-            "token_ids": int32([0, 1, 2]),
-            "expert_offsets": int32([2, 1, 0]),
-            "actual_token_num": torch.tensor([3]),
-            "group": self.windows[self.ffn[0]].name,
-            "world_size": 5,
-            "token_info_table_shape": [2, self.batch, self.slots],
-            "token_data_shape": [2, self.batch, self.slots, self.hidden],
-            **changes,
-        }
-
-    def expect_tokens(self, arguments):
-        oracle.send_tokens(self.model, self.attention[int(arguments["session_id"])], **arguments)
-        eventually(self.matches)
 
 
 @pytest.fixture
