@@ -20,6 +20,7 @@ from torch_npu_ext.meta.afd.schedulers import check_arguments, refuse
 TOKEN_DTYPES = (torch.float16, torch.bfloat16, torch.int8)  # token_dtype is an index into this.
 INT8_TOKENS = 2
 SCALE_BYTES = 4  # Each int8 row is followed by its float32 scale.
+Output = tuple[tuple[int, ...], torch.dtype]  # Its shape has one or two dimensions.
 
 
 class Batching(NamedTuple):
@@ -45,16 +46,19 @@ class Batching(NamedTuple):
         check_choice(op, "need_schedule", self.need_schedule, (0, 1))
         check_range(op, "layer_num", self.layer_num, 0, self.expert_num)
 
-    def empty_outputs(self) -> tuple[Tensor, ...]:
+    def outputs(self) -> list[Output]:
         sessions, tokens, slots, hidden = self.max_out_shape
-        rows, empty = sessions * tokens * slots, self.schedule_context.new_empty
-        return (
-            empty((rows, hidden), dtype=TOKEN_DTYPES[self.token_dtype]),
-            empty((self.expert_num, 2), dtype=torch.int64),
-            *[empty(rows, dtype=torch.int32) for _ in range(4)],
-            empty(rows, dtype=torch.float32),
-            empty(1, dtype=torch.int64),
-        )
+        rows = sessions * tokens * slots
+        return [
+            ((rows, hidden), TOKEN_DTYPES[self.token_dtype]),
+            ((self.expert_num, 2), torch.int64),
+            *[((rows,), torch.int32)] * 4,
+            ((rows,), torch.float32),
+            ((1,), torch.int64),
+        ]
+
+    def empty_outputs(self) -> tuple[Tensor, ...]:
+        return _empty(self.schedule_context, self.outputs())
 
 
 class Combine(NamedTuple):
@@ -83,6 +87,13 @@ class Combine(NamedTuple):
         check_choice(op, "token_dtype", self.token_dtype, (0, 1))
         check_choice(op, "need_schedule", self.need_schedule, (0, 1))
 
+    def outputs(self) -> list[Output]:
+        shape = (self.expert_scales.shape[0], self.hidden_size)
+        return [(shape, TOKEN_DTYPES[self.token_dtype]), ((1,), torch.int32)]
+
     def empty_outputs(self) -> tuple[Tensor, ...]:
-        shape, empty = (self.expert_scales.shape[0], self.hidden_size), self.layer_id.new_empty
-        return empty(shape, dtype=TOKEN_DTYPES[self.token_dtype]), empty(1)
+        return _empty(self.layer_id, self.outputs())
+
+
+def _empty(like: Tensor, outputs: list[Output]) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(shape, dtype=dtype) for shape, dtype in outputs)

@@ -77,6 +77,7 @@ class Side:
             end = field.span.stop
         # The fields that no op changes, in one quick read.
         self.read_fixed = struct.Struct(layout).unpack_from
+        self.read_cursor = struct.Struct(f"<{own[cursor].offset}x{own[cursor].code}").unpack_from
 
 
 FFN = Side("ffn", 0, _FFN, cursor="polling_index")

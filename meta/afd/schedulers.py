@@ -80,7 +80,7 @@ def check_fixed_fields(op: str, side: Side, context: bytes) -> None:
 
 
 def checked_cursor(op: str, side: Side, context: bytes, micro_batch_num: int) -> int:
-    cursor = side.own[side.cursor].read(context)
+    cursor: int = side.read_cursor(context)[0]
     if cursor >= micro_batch_num:
         refuse(op, side.cursor, cursor, f"it must be below micro_batch_num, {micro_batch_num}")
     return cursor

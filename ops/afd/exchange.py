@@ -12,8 +12,10 @@ from torch import Tensor
 
 from torch_npu_ext.afd_runtime.cpu import receives as afd_receives
 from torch_npu_ext.afd_runtime.cpu import sends as afd_sends
+from torch_npu_ext.afd_runtime.cpu.forms import Forms, Prepared
 from torch_npu_ext.afd_runtime.npu import exchange as npu
 from torch_npu_ext.compat.functionalization import lower_as_itself
+from torch_npu_ext.compat.shortcuts import give_shortcut
 from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.afd.receives import Batching, Combine
 from torch_npu_ext.meta.afd.sends import ResultSend, TokenSend
@@ -27,13 +29,16 @@ from torch_npu_ext.ops.library import (
 )
 
 
-def _define(schema: str, arguments: Any, on_cpu: Callable[[Any], Any]) -> Any:
+def _define(schema: str, arguments: Any, prepare: Callable[[Any], Prepared]) -> Any:
     """`arguments` is a class from meta/, with the schema's names and defaults."""
+    on_cpu = Forms(arguments, prepare).run
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        if args[0].is_cpu:
+            return on_cpu(args, kwargs)
         call = arguments(*args, **kwargs)
         call.check()
-        return on_cpu(call) if args[0].is_cpu else npu.run(call)
+        return npu.run(call)
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         call = arguments(*args, **kwargs)
@@ -51,6 +56,7 @@ def _define(schema: str, arguments: Any, on_cpu: Callable[[Any], Any]) -> Any:
     keep_in_order(LIBRARY, op, check_traced)
     register_converter(op, convert)
     lower_as_itself(op)
+    give_shortcut(op, on_cpu)
     return op
 
 
@@ -72,14 +78,14 @@ attention_to_ffn = _define(
     "Tensor? active_mask=None, int quant_mode=0, int sync_flag=0, int ffn_start_rank_id=0, "
     "float? timeout_s=None) -> ()",
     TokenSend,
-    afd_sends.send_tokens,
+    afd_sends.PreparedTokenSend,
 )
 ffn_worker_batching = _define(
     "ffn_worker_batching(Tensor schedule_context, int expert_num, int[] max_out_shape, *, "
     "int token_dtype=0, int need_schedule=0, int layer_num=0, float? timeout_s=None) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     Batching,
-    afd_receives.batch_tokens,
+    afd_receives.PreparedBatching,
 )
 ffn_to_attention = _define(
     "ffn_to_attention(Tensor x, Tensor session_ids, Tensor micro_batch_ids, Tensor token_ids, "
@@ -87,14 +93,14 @@ ffn_to_attention = _define(
     "int[] token_info_table_shape, int[] token_data_shape, *, Tensor? attn_rank_table=None, "
     "float? timeout_s=None) -> ()",
     ResultSend,
-    afd_sends.send_results,
+    afd_sends.PreparedResultSend,
 )
 attention_worker_combine = _define(
     "attention_worker_combine(Tensor schedule_context, Tensor expert_scales, Tensor layer_id, "
     "int hidden_size, *, int token_dtype=0, int need_schedule=0, float? timeout_s=None) "
     "-> (Tensor, Tensor)",
     Combine,
-    afd_receives.combine_tokens,
+    afd_receives.PreparedCombine,
 )
 
 register_autocast_rule(attention_to_ffn, _narrow_rows)

@@ -42,8 +42,11 @@ _snapshot = define("snapshot(Tensor input) -> Tensor", _copy, _copy, library=_PR
 register_converter(_snapshot, afd_graph.copy)
 
 
-def keep_in_place(in_place: Any, functional: Any, converter: Callable[..., Any]) -> None:
-    """Both ops take one tensor and then keywords. `converter` gets the twin's arguments."""
+def keep_in_place(in_place: Any, functional: Any, converter: Callable[..., Any]) -> Any:
+    """Both ops take one tensor and then keywords. `converter` gets the twin's arguments.
+
+    Returns the op that Inductor calls for `in_place`.
+    """
     name = in_place.name().partition("::")[2]
     keywords = schema_of(in_place).partition("*")[2].partition(") ->")[0]
 
@@ -65,6 +68,7 @@ def keep_in_place(in_place: Any, functional: Any, converter: Callable[..., Any])
         in_place if inductor_can_call(in_place) else _without_result(in_place, name, keywords)
     )
     lower_as_mutation(twin, mutating)
+    return mutating
 
 
 def _without_result(in_place: Any, name: str, keywords: str) -> Any:

@@ -12,6 +12,8 @@ from torch._library.effects import EffectType
 from torch._subclasses.functional_tensor import FunctionalTensorMode, PythonFunctionalizeAPI
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
+from torch_npu_ext.compat.shortcuts import take_shortcut
+
 _CHAIN = "npu_ext"
 
 
@@ -81,6 +83,7 @@ def _register_lowering(op: Any, called: Any, lower: Callable[..., Any]) -> None:
             known = len(graph.operations)
             result = lower(call, *args, **(defaults | options))
             _chain(graph, graph.operations[known:])
+            take_shortcut(graph, called, graph.operations[known:], args, options)
             return result
 
     wrapt.register_post_import_hook(register, "torch._inductor.lowering")

@@ -1,4 +1,4 @@
-"""Keeps a storage's memory in place while a kernel reads it without the GIL."""
+"""Memory for CPU kernels: allocated quickly, and kept in place while they run without the GIL."""
 
 import ctypes
 import threading
@@ -8,6 +8,8 @@ from typing import NoReturn
 import torch
 
 CAN_LEND_POINTER = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+# Takes tuples of sizes and strides, and a dtype. It needs half the time of torch.empty.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
 
 

@@ -1,7 +1,12 @@
-"""Batching and combine on CPU tensors."""
+"""Batching and combine on CPU tensors, each prepared for one form of call (see forms.py).
+
+Every run reads the context and finds its holder anew. What follows from the holder is worked out
+again whenever that is another than in the last run.
+"""
 
 import ctypes
-from collections.abc import Callable
+import itertools
+import weakref
 
 from torch import Tensor
 
@@ -10,7 +15,8 @@ from torch_npu_ext.afd_runtime.cpu.library import PENDING, REFUSED
 from torch_npu_ext.afd_runtime.cpu.registry import Registration, context_bytes, find_registration
 from torch_npu_ext.afd_runtime.cpu.schedulers import missing_sessions, missing_slots
 from torch_npu_ext.afd_runtime.cpu.structs import ARRIVAL_BYTES, COUNT_BYTES, Fault, Scratch
-from torch_npu_ext.afd_runtime.cpu.waiting import timed_out, wait
+from torch_npu_ext.afd_runtime.cpu.waiting import timed_out
+from torch_npu_ext.compat.storage import empty_on_cpu
 from torch_npu_ext.meta.afd.receives import (
     INT8_TOKENS,
     SCALE_BYTES,
@@ -19,127 +25,157 @@ from torch_npu_ext.meta.afd.receives import (
     Combine,
 )
 from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, RUN_FLAG
-from torch_npu_ext.meta.afd.schedulers import checked_cursor, refuse
+from torch_npu_ext.meta.afd.schedulers import check_context_tensor, checked_cursor, refuse
 from torch_npu_ext.meta.afd.windows import AttentionWindow, FfnWindow
 
 
-def batch_tokens(call: Batching) -> tuple[Tensor, ...]:
-    op, context = call.op, call.schedule_context
-    content = context_bytes(op, context)
-    registration = find_registration(op, FFN, context, content)
-    fields = registration.fields
-    has_scale = call.token_dtype == INT8_TOKENS
-    row_bytes = call.max_out_shape[3] * TOKEN_DTYPES[call.token_dtype].itemsize
-    stride = fields.attn_to_ffn_token_size
-    if stride < (needed := row_bytes + SCALE_BYTES * has_scale):
-        rule = f"a row of max_out_shape[3] elements takes {needed} bytes"
-        refuse(op, "attn_to_ffn_token_size", stride, rule)
-    window = FfnWindow(
-        sessions=fields.session_num,
-        micro_batches=fields.micro_batch_num,
-        slots=registration.slots,
-        row_stride=stride,
-    )
-    _check_room(op, registration, window.bytes_needed(needed))
-    if call.need_schedule:
-        awaited = checked_cursor(op, FFN, content, fields.micro_batch_num)
-        records = fields.session_num
-    else:
-        awaited, records = -1, FFN.own["out_num"].read(content)
-        if records > fields.session_num:
-            refuse(op, "out_num", records, f"it must be at most session_num, {fields.session_num}")
+class _PreparedReceive:
+    def __init__(self, call: Batching | Combine, native: ctypes.Structure) -> None:
+        self._op, self._native, self._arguments = call.op, native, (ctypes.addressof(native),)
+        self._outputs = [(shape, (*shape[1:], 1), dtype) for shape, dtype in call.outputs()]
+        # Weak, because a context must be refused once its holder is gone.
+        self._registration: weakref.ref[Registration] | None = None
 
-    outputs = call.empty_outputs()
-    capacity = outputs[0].shape[0]
-    scratch = Scratch(COUNT_BYTES * call.expert_num + ARRIVAL_BYTES * capacity)
-    y, group_list, sessions, micro_batches, tokens, slots, scales, row_count = map(
-        Tensor.data_ptr, outputs
-    )
-    native = structs.Batching(
-        memory=registration.memory_address,
-        context=context.data_ptr(),
-        rows=fields.token_data_buf,
-        row_stride=stride,
-        row_bytes=row_bytes,
-        slots_per_token=fields.selected_expert_num,
-        has_scale=has_scale,
-        experts=call.expert_num,
-        capacity=capacity,
-        awaited=awaited,
-        records=records,
-        y=y,
-        group_list=group_list,
-        sessions=sessions,
-        micro_batches=micro_batches,
-        tokens=tokens,
-        slots=slots,
-        scales=scales,
-        row_count=row_count,
-        next_row=scratch.address,
-        arrived=scratch.address + COUNT_BYTES * call.expert_num,
-    )
-    outcome = _run(call, registration, registration.kernels.batching_turn, native)
-    if outcome == PENDING:
-        raise timed_out(op, call.timeout_s, missing_sessions(registration, awaited, records))
-    if outcome == REFUSED:
-        _refuse_arrival(op, registration, native.fault)
-    return outputs
+    def _read(self, context: Tensor) -> bytes:
+        if not context.is_contiguous():  # Strides are no part of a form.
+            check_context_tensor(self._op, context)
+        return context_bytes(self._op, context)
+
+    def _why_hopeless(self, waiting: tuple[Registration, Tensor]) -> str | None:
+        registration, context = waiting
+        if registration.is_stopped or not context[RUN_FLAG.span].any():
+            return f"{self._op}: the schedule was stopped before the micro-batch had arrived."
+        return registration.why_hopeless(self._op)
 
 
-def combine_tokens(call: Combine) -> tuple[Tensor, ...]:
-    op, context, hidden = call.op, call.schedule_context, call.hidden_size
-    content = context_bytes(op, context)
-    registration = find_registration(op, ATTENTION, context, content)
-    fields, (tokens, routed) = registration.fields, call.expert_scales.shape
-    batch, slots = fields.micro_batch_size, fields.selected_expert_num
-    if routed != slots - 1 or tokens > batch or (call.need_schedule and tokens < batch):
-        rule = (
-            f"it must be [{batch}, {slots - 1}]: a row for each token of the micro-batch, and a "
-            "column for each slot but the last, which is the shared expert's"
+class PreparedBatching(_PreparedReceive):
+    def __init__(self, call: Batching) -> None:
+        sessions, tokens, slots, hidden = call.max_out_shape
+        native = structs.Batching(
+            row_bytes=hidden * TOKEN_DTYPES[call.token_dtype].itemsize,
+            has_scale=call.token_dtype == INT8_TOKENS,
+            experts=call.expert_num,
+            capacity=sessions * tokens * slots,
         )
-        refuse(op, "the shape of expert_scales", [tokens, routed], rule)
-    window = AttentionWindow(
-        micro_batches=fields.micro_batch_num, slots=registration.slots, row_stride=2 * hidden
-    )
-    _check_room(op, registration, window.bytes_needed(2 * hidden))
-    last = checked_cursor(op, ATTENTION, content, fields.micro_batch_num)
-    micro_batch = (last + call.need_schedule) % fields.micro_batch_num
+        super().__init__(call, native)
 
-    outputs, weights = call.empty_outputs(), call.expert_scales.contiguous()
-    y, next_layer = map(Tensor.data_ptr, outputs)
-    native = structs.Combine(
-        memory=registration.memory_address,
-        context=context.data_ptr(),
-        rows=fields.token_info_buf + window.rows_offset(micro_batch),
-        weights=weights.data_ptr(),
-        layer=call.layer_id.data_ptr(),
-        is_bfloat16=call.token_dtype,
-        hidden=hidden,
-        tokens=tokens,
-        routed=routed,
-        micro_batch=micro_batch,
-        waits=call.need_schedule,
-        y=y,
-        next_layer=next_layer,
-    )
-    if _run(call, registration, registration.kernels.combine_turn, native) == PENDING:
-        raise timed_out(op, call.timeout_s, missing_slots(registration, micro_batch))
-    return outputs
+    def run(self, call: Batching) -> tuple[Tensor, ...]:
+        op, context, native = self._op, call.schedule_context, self._native
+        content = self._read(context)
+        registration = find_registration(op, FFN, context, content)
+        if self._registration is None or self._registration() is not registration:
+            self._fit(registration)
+        fields = registration.fields
+        if call.need_schedule:
+            awaited = checked_cursor(op, FFN, content, fields.micro_batch_num)
+            records = fields.session_num
+        else:
+            awaited, records = -1, FFN.own["out_num"].read(content)
+            if records > fields.session_num:
+                rule = f"it must be at most session_num, {fields.session_num}"
+                refuse(op, "out_num", records, rule)
+
+        outputs = tuple(itertools.starmap(empty_on_cpu, self._outputs))
+        native.context, native.awaited, native.records = context.data_ptr(), awaited, records
+        (
+            native.y,
+            native.group_list,
+            native.sessions,
+            native.micro_batches,
+            native.tokens,
+            native.slots,
+            native.scales,
+            native.row_count,
+        ) = map(Tensor.data_ptr, outputs)
+        kernel, waiting = registration.kernels.batching_turn, (registration, context)
+        outcome = registration.wait(
+            kernel, self._arguments, call.timeout_s, self._why_hopeless, waiting
+        )
+        if outcome == PENDING:
+            raise timed_out(op, call.timeout_s, missing_sessions(registration, awaited, records))
+        if outcome == REFUSED:
+            _refuse_arrival(op, registration, native.fault)
+        return outputs
+
+    def _fit(self, registration: Registration) -> None:
+        native, fields = self._native, registration.fields
+        stride = fields.attn_to_ffn_token_size
+        if stride < (needed := native.row_bytes + SCALE_BYTES * native.has_scale):
+            rule = f"a row of max_out_shape[3] elements takes {needed} bytes"
+            refuse(self._op, "attn_to_ffn_token_size", stride, rule)
+        window = FfnWindow(
+            sessions=fields.session_num,
+            micro_batches=fields.micro_batch_num,
+            slots=registration.slots,
+            row_stride=stride,
+        )
+        _check_room(self._op, registration, window.bytes_needed(needed))
+        counts_bytes = COUNT_BYTES * native.experts
+        self._scratch = Scratch(counts_bytes + ARRIVAL_BYTES * window.sessions * window.slots)
+        native.next_row, native.arrived = (
+            self._scratch.address,
+            self._scratch.address + counts_bytes,
+        )
+        native.memory, native.rows = registration.memory_address, fields.token_data_buf
+        native.row_stride, native.slots_per_token = stride, fields.selected_expert_num
+        self._registration = weakref.ref(registration)
 
 
-def _run(
-    call: Batching | Combine,
-    registration: Registration,
-    kernel: Callable[..., int],
-    native: ctypes.Structure,
-) -> int:
-    def why_hopeless() -> str | None:
-        if registration.is_stopped or not call.schedule_context[RUN_FLAG.span].any():
-            return f"{call.op}: the schedule was stopped before the micro-batch had arrived."
-        return registration.why_hopeless(call.op)
+class PreparedCombine(_PreparedReceive):
+    def __init__(self, call: Combine) -> None:
+        tokens, routed = call.expert_scales.shape
+        native = structs.Combine(
+            is_bfloat16=call.token_dtype,
+            hidden=call.hidden_size,
+            tokens=tokens,
+            routed=routed,
+            waits=call.need_schedule,
+        )
+        super().__init__(call, native)
 
-    with registration.window_in_place:
-        return wait(kernel, (ctypes.addressof(native),), call.timeout_s, why_hopeless)
+    def run(self, call: Combine) -> tuple[Tensor, ...]:
+        op, context, native = self._op, call.schedule_context, self._native
+        content = self._read(context)
+        registration = find_registration(op, ATTENTION, context, content)
+        if self._registration is None or self._registration() is not registration:
+            self._fit(call, registration)
+        micro_batches = registration.fields.micro_batch_num
+        last = checked_cursor(op, ATTENTION, content, micro_batches)
+        native.micro_batch = micro_batch = (last + call.need_schedule) % micro_batches
+        native.rows = self._first_row + micro_batch * self._micro_batch_bytes
+
+        outputs = tuple(itertools.starmap(empty_on_cpu, self._outputs))
+        weights = call.expert_scales.contiguous()
+        native.context, native.y, native.next_layer, native.weights, native.layer = map(
+            Tensor.data_ptr, (context, *outputs, weights, call.layer_id)
+        )
+        native.tokens_done = 0
+        kernel, waiting = registration.kernels.combine_turn, (registration, context)
+        outcome = registration.wait(
+            kernel, self._arguments, call.timeout_s, self._why_hopeless, waiting
+        )
+        if outcome == PENDING:
+            raise timed_out(op, call.timeout_s, missing_slots(registration, micro_batch))
+        return outputs
+
+    def _fit(self, call: Combine, registration: Registration) -> None:
+        fields, (tokens, routed) = registration.fields, call.expert_scales.shape
+        batch, slots = fields.micro_batch_size, fields.selected_expert_num
+        if routed != slots - 1 or tokens > batch or (call.need_schedule and tokens < batch):
+            rule = (
+                f"it must be [{batch}, {slots - 1}]: a row for each token of the micro-batch, and "
+                "a column for each slot but the last, which is the shared expert's"
+            )
+            refuse(self._op, "the shape of expert_scales", [tokens, routed], rule)
+        row_bytes = 2 * call.hidden_size
+        window = AttentionWindow(
+            micro_batches=fields.micro_batch_num, slots=registration.slots, row_stride=row_bytes
+        )
+        _check_room(self._op, registration, window.bytes_needed(row_bytes))
+        self._native.memory = registration.memory_address
+        self._first_row = fields.token_info_buf + window.rows_offset(0)
+        self._micro_batch_bytes = window.rows_offset(1) - window.rows_offset(0)
+        self._registration = weakref.ref(registration)
 
 
 def _check_room(op: str, registration: Registration, needed: int) -> None:

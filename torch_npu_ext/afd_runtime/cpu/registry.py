@@ -6,15 +6,18 @@ registration, and the kernels then use the registration's.
 
 import contextlib
 import ctypes
+import functools
 import threading
 import weakref
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.afd_runtime.cpu.library import library
+from torch_npu_ext.afd_runtime.cpu.library import PENDING, library
 from torch_npu_ext.afd_runtime.cpu.structs import Memory
+from torch_npu_ext.afd_runtime.cpu.waiting import wait
 from torch_npu_ext.afd_runtime.transport.group import WindowGroup
 from torch_npu_ext.compat.storage import pin_of
 from torch_npu_ext.meta.afd import schedule_context as layout
@@ -26,6 +29,8 @@ from torch_npu_ext.meta.afd.schedule_context import (
     Side,
 )
 from torch_npu_ext.meta.afd.schedulers import check_fixed_fields, refuse
+
+_Context = ctypes.c_char * CONTEXT_BYTES
 
 
 class Registration:
@@ -47,8 +52,7 @@ class Registration:
         self.kernels = library()
         self._storage, self._group = storage, group
         # Every wait holds this. A group owns its window's memory, which therefore needs no pin.
-        pin = pin_of(storage) if storage is not None and group is None else None
-        self.window_in_place = pin or contextlib.nullcontext()
+        self._pin = pin_of(storage) if storage is not None and group is None else None
         self.slots = sizes.micro_batch_size * sizes.selected_expert_num
         self._extent = None if storage is None else (storage.data_ptr(), storage.nbytes())
         self._workspace = torch.zeros(layout.workspace_bytes(sizes), dtype=torch.int8, device="cpu")
@@ -86,6 +90,21 @@ class Registration:
     @property
     def is_stopped(self) -> bool:
         return bool(self._memory.stop_request)
+
+    def wait(
+        self,
+        kernel: Callable[..., int],
+        arguments: Sequence[int],
+        timeout_s: float | None,
+        why_hopeless: Callable[[Any], str | None],
+        subject: object,
+    ) -> int:
+        """Runs a kernel that waits on this window. `why_hopeless` is asked about `subject`."""
+        # A call that finds everything ready is spared the setting up of a wait.
+        if self._pin is None and (outcome := kernel(*arguments, 0, 0)) != PENDING:
+            return outcome
+        with self._pin or contextlib.nullcontext():
+            return wait(kernel, arguments, timeout_s, functools.partial(why_hopeless, subject))
 
     def why_hopeless(self, op: str) -> str | None:
         """For a wait on this window."""
@@ -125,7 +144,7 @@ def context_bytes(op: str, context: Tensor) -> bytes:
         refuse(op, "the size of the context's storage", stored, f"it must be {context.numel()}")
     if not (address := context.data_ptr()):
         refuse(op, "the address of the context", 0, "it must be a tensor with memory of its own")
-    return ctypes.string_at(address, CONTEXT_BYTES)
+    return _Context.from_address(address).raw
 
 
 def find_registration(op: str, side: Side, context: Tensor, content: bytes) -> Registration:

@@ -1,61 +1,56 @@
-"""The schedulers on CPU tensors. Each returns the advanced context: `context`, or a copy."""
+"""The schedulers on CPU tensors."""
 
-from collections.abc import Callable, Sequence
+import ctypes
 
+import torch
 from torch import Tensor
 
 from torch_npu_ext.afd_runtime.cpu.library import PENDING
 from torch_npu_ext.afd_runtime.cpu.registry import Registration, context_bytes, find_registration
-from torch_npu_ext.afd_runtime.cpu.waiting import listing, timed_out, wait
-from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, READY
-from torch_npu_ext.meta.afd.schedulers import check_group_size, checked_cursor
+from torch_npu_ext.afd_runtime.cpu.waiting import listing, timed_out
+from torch_npu_ext.compat.storage import empty_on_cpu
+from torch_npu_ext.compat.tracing import never_compiled
+from torch_npu_ext.meta.afd.schedule_context import FFN, READY, Side
+from torch_npu_ext.meta.afd.schedulers import check_arguments, check_group_size, checked_cursor
 
 
-def schedule_attention(
-    op: str, context: Tensor, in_place: bool, timeout_s: float | None = None
-) -> Tensor:
-    content = context_bytes(op, context)
-    registration = find_registration(op, ATTENTION, context, content)
-    micro_batches = registration.fields.micro_batch_num
-    awaited = (checked_cursor(op, ATTENTION, content, micro_batches) + 1) % micro_batches
-    result = context if in_place else context.clone()
-    arguments = (registration.memory_address, context.data_ptr(), result.data_ptr(), awaited)
-    kernel = registration.kernels.attention_turn
-    if _wait(op, registration, kernel, arguments, timeout_s) == PENDING:
-        raise timed_out(op, timeout_s, missing_slots(registration, awaited))
-    return result
-
-
-def schedule_ffn(
+@never_compiled
+def schedule(
     op: str,
-    context: Tensor,
+    side: Side,
     in_place: bool,
-    sync_group_size: int = 1,
-    execute_mode: int = 0,  # checked to be 0
+    context: Tensor,
     timeout_s: float | None = None,
+    sync_group_size: int = 1,
+    execute_mode: int = 0,
 ) -> Tensor:
+    """Checks a call and runs it. Returns the advanced context: `context`, or a copy."""
+    if timeout_s is not None:
+        timeout_s = float(timeout_s)
+    check_arguments(op, context, sync_group_size, execute_mode, timeout_s)
     content = context_bytes(op, context)
-    registration = find_registration(op, FFN, context, content)
-    awaited = checked_cursor(op, FFN, content, registration.fields.micro_batch_num)
-    check_group_size(op, sync_group_size, registration.fields.session_num)
-    result = context if in_place else context.clone()
-    addresses = (registration.memory_address, context.data_ptr(), result.data_ptr())
-    arguments = (*addresses, awaited, sync_group_size)
-    kernel = registration.kernels.ffn_turn
-    if _wait(op, registration, kernel, arguments, timeout_s) == PENDING:
+    registration = find_registration(op, side, context, content)
+    fields, memory = registration.fields, registration.memory_address
+    awaited = checked_cursor(op, side, content, fields.micro_batch_num)
+    result = context
+    polled = advanced = context.data_ptr()
+    if not in_place:  # This takes half the time of a clone.
+        result = empty_on_cpu((size := context.numel(),), (1,), torch.int8)
+        ctypes.memmove(advanced := result.data_ptr(), polled, size)
+    arguments: tuple[int, ...]
+    if side is FFN:
+        check_group_size(op, sync_group_size, fields.session_num)
+        kernel = registration.kernels.ffn_turn
+        arguments = (memory, polled, advanced, awaited, sync_group_size)
+    else:
+        awaited = (awaited + 1) % fields.micro_batch_num
+        kernel = registration.kernels.attention_turn
+        arguments = (memory, polled, advanced, awaited)
+    if registration.wait(kernel, arguments, timeout_s, registration.why_hopeless, op) != PENDING:
+        return result
+    if side is FFN:
         raise timed_out(op, timeout_s, missing_sessions(registration, awaited, sync_group_size))
-    return result
-
-
-def _wait(
-    op: str,
-    registration: Registration,
-    kernel: Callable[..., int],
-    arguments: Sequence[int],
-    timeout_s: float | None,
-) -> int:
-    with registration.window_in_place:
-        return wait(kernel, arguments, timeout_s, lambda: registration.why_hopeless(op))
+    raise timed_out(op, timeout_s, missing_slots(registration, awaited))
 
 
 def missing_slots(registration: Registration, micro_batch: int) -> str:

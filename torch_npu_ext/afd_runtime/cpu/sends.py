@@ -1,7 +1,14 @@
-"""The two sends on CPU tensors."""
+"""The two sends on CPU tensors, each prepared for one form of call (see forms.py).
+
+Every run finds its group anew, and asks whether it can reach the ranks that it writes to. A rank's
+holder and window are checked again whenever its holder is another than in the last run.
+"""
 
 import ctypes
+import functools
+import itertools
 import time
+import weakref
 from collections.abc import Callable, Collection, Sequence
 
 import numpy
@@ -20,143 +27,219 @@ from torch_npu_ext.afd_runtime.cpu.structs import (
 from torch_npu_ext.afd_runtime.cpu.waiting import listing, timed_out, wait
 from torch_npu_ext.afd_runtime.transport.delivery import Delivery, rows_by_rank
 from torch_npu_ext.afd_runtime.transport.group import WindowGroup, find_group
-from torch_npu_ext.afd_runtime.transport.peer import Peer
+from torch_npu_ext.afd_runtime.transport.peer import HolderSizes, Peer
 from torch_npu_ext.meta.afd.receives import SCALE_BYTES
 from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, WORD_BYTES, Side
 from torch_npu_ext.meta.afd.schedulers import refuse
 from torch_npu_ext.meta.afd.sends import ResultSend, TokenSend
+from torch_npu_ext.meta.afd.windows import FfnWindow
 
 _ASK_AGAIN_S = 0.001
 
 
-def send_tokens(call: TokenSend) -> None:
-    op, world_size, kernels = call.op, call.world_size, library()
-    group = _checked_group(call)
-    peers = group.peers
-    sessions, micro_batches, batch, slots, _ = call.ffn_token_data_shape
-    layers, table_rows, table_width = call.expert_rank_table.shape
-    session = _checked_index(op, "session_id", call.session_id, sessions)
-    micro_batch = _checked_index(op, "micro_batch_id", call.micro_batch_id, micro_batches)
-    layer = _checked_index(op, "layer_id", call.layer_id, layers)
-    hidden, window, row_bytes = call.x.shape[2], call.ffn_window, call.row_bytes
-    flag = window.record_offset(session, micro_batch)
+class _PreparedSend:
+    """What a send knows of its receivers."""
 
-    tensors = (call.x, call.expert_ids, call.expert_rank_table, call.scales, call.active_mask)
-    dense = _contiguous(tensors)
-    x, expert_ids, table, smoothing, active_mask = _addresses(dense)
-    counts_bytes, routes_bytes = COUNT_BYTES * world_size, TOKEN_ROUTE_BYTES * batch * slots
-    scratch = Scratch(counts_bytes + routes_bytes + (row_bytes if call.quant_mode else 0))
-    routes = scratch.address + counts_bytes
-    layer_table = table + WORD_BYTES * layer * table_rows * table_width
-    if smoothing and call.scales is not None and len(call.scales) > 1:
-        smoothing += 4 * layer * table_rows * hidden
-    native = structs.TokenSend(
-        x=x,
-        expert_ids=expert_ids,
-        table=layer_table,
-        smoothing=smoothing,
-        active_mask=active_mask,
-        is_bfloat16=call.x.dtype is torch.bfloat16,
-        hidden=hidden,
-        batch=batch,
-        routed=call.expert_ids.shape[2],
-        slots=slots,
-        experts=call.moe_expert_num,
-        table_width=table_width,
-        world_size=world_size,
-        session=session,
-        layer=layer,
-        record_offset=flag,
-        rows_offset=window.rows_offset(session, micro_batch),
-        row_stride=window.row_stride,
-        routes=routes,
-        rows_to=scratch.address,
-        quantised=routes + routes_bytes if call.quant_mode else 0,
-        scale_offset=row_bytes - SCALE_BYTES,
-        active=batch,
-        signals_all=not call.sync_flag,
-    )
-    if kernels.route_tokens(address := ctypes.addressof(native)) != DONE:
-        _refuse_route(call, layer, native.fault)
-    if native.active < batch:
-        own = peers[group.rank]
-        _check_holder(op, own, ATTENTION, (micro_batches, batch, slots), "active_mask needs ")
-        native.own_flags = own.address + call.own_window.flags_offset(micro_batch)
+    def __init__(self, call: TokenSend | ResultSend, signalled: range) -> None:
+        """The `signalled` ranks are written to even if they get no row."""
+        self._op, self._kernels, self._signalled = call.op, library(), signalled
+        group = _checked_group(call)  # before world_size decides how much memory this takes
+        self._rows_to = Scratch(COUNT_BYTES * call.world_size)
+        self._row_counts = self._rows_to.counts(call.world_size)
+        self._adopt(group)
 
-    rows_to = rows_by_rank(scratch.counts(world_size))
-    if not call.sync_flag:
-        first = call.ffn_start_rank_id
-        rows_to = dict.fromkeys(range(first, first + world_size - sessions), 0) | rows_to
-    patience = _Patience(op, group, rows_to, call.timeout_s)
-    sizes = (sessions * micro_batches, batch, slots)
-    for rank in rows_to:
-        patience.await_holder(peer := peers[rank])
-        _check_holder(op, peer, FFN, sizes, stride=window.row_stride)
-        _check_room(op, peer, window.bytes_needed(row_bytes))
+    def _adopt(self, group: WindowGroup) -> None:
+        peers = group.peers
+        # The kernel skips a destination that gets no row, unless it signals them all.
+        ranks = self._signalled or range(len(peers))
+        self._mapped = {peer.rank for peer in peers if peer.rank in ranks and peer.address}
+        self._to_mapped = Delivery(peers, dict.fromkeys(self._mapped, 0), 0)
+        self._fitting: dict[int, HolderSizes | None] = {}  # the holders that have been checked
+        # Weak, so that a closed group's windows are unmapped.
+        self._group = weakref.ref(group)
 
-    def still_full() -> str:
-        ranks = [rank for rank, rows in rows_to.items() if rows and peers[rank].holds(flag)]
-        return (
-            f"ranks {listing(ranks)} have not taken the previous message of session {session}, "
-            f"micro-batch {micro_batch}"
+    def _find_group(self, call: TokenSend | ResultSend) -> WindowGroup:
+        if (group := find_group(call.group)) is None or group is not self._group():
+            self._adopt(group := _checked_group(call))
+        return group
+
+    def _is_clear(self, group: WindowGroup, peers: Sequence[Peer]) -> bool:
+        """Whether all receivers are mapped, reachable, and as they were when they were checked."""
+        ranks = [*itertools.compress(range(len(peers)), self._row_counts), *self._signalled]
+        if not (peers and self._mapped.issuperset(ranks)) or group.why_unreachable(ranks):
+            return False
+        fitting = self._fitting
+        for rank in ranks:
+            if rank not in fitting or peers[rank].holder is not fitting[rank]:
+                return False
+        return True
+
+    def _check_receivers(
+        self, group: WindowGroup, peers: Sequence[Peer], timeout_s: float | None
+    ) -> tuple[dict[int, int], "_Patience"]:
+        """Waits for their holders. Returns the rows for each rank, and the patience left."""
+        rows_to = dict.fromkeys(self._signalled, 0) | rows_by_rank(self._row_counts)
+        patience = _Patience(self._op, group, rows_to, timeout_s)
+        for rank in rows_to:
+            patience.await_holder(peer := peers[rank])
+            if (holder := peer.holder) is not self._fitting.get(rank):
+                self._check_receiver(peer)
+                self._fitting[rank] = holder
+        return rows_to, patience
+
+    def _check_receiver(self, peer: Peer) -> None:
+        raise NotImplementedError
+
+
+class PreparedTokenSend(_PreparedSend):
+    def __init__(self, call: TokenSend) -> None:
+        sessions, micro_batches, batch, slots, _ = call.ffn_token_data_shape
+        layers, table_rows, table_width = call.expert_rank_table.shape
+        first, ffn_ranks = call.ffn_start_rank_id, call.world_size - sessions
+        super().__init__(call, range(first, first if call.sync_flag else first + ffn_ranks))
+        hidden, window, row_bytes = call.x.shape[2], call.ffn_window, call.row_bytes
+        self._window, self._row_bytes, self._batch = window, row_bytes, batch
+        self._sizes = (sessions * micro_batches, batch, slots)
+        self._index_ends = sessions, micro_batches, layers
+        self._offsets = functools.cache(functools.partial(_offsets, window))
+        self._layer_table_bytes = WORD_BYTES * table_rows * table_width
+        has_scales_by_layer = call.scales is not None and len(call.scales) > 1
+        self._layer_scales_bytes = SCALE_BYTES * table_rows * hidden * has_scales_by_layer
+        routes_bytes = TOKEN_ROUTE_BYTES * batch * slots
+        self._scratch = Scratch(routes_bytes + (row_bytes if call.quant_mode else 0))
+        self._native = structs.TokenSend(
+            is_bfloat16=call.x.dtype is torch.bfloat16,
+            hidden=hidden,
+            batch=batch,
+            routed=call.expert_ids.shape[2],
+            slots=slots,
+            experts=call.moe_expert_num,
+            table_width=table_width,
+            world_size=call.world_size,
+            row_stride=window.row_stride,
+            routes=self._scratch.address,
+            rows_to=self._rows_to.address,
+            quantised=self._scratch.address + routes_bytes if call.quant_mode else 0,
+            scale_offset=row_bytes - SCALE_BYTES,
+            active=batch,
+            signals_all=not call.sync_flag,
         )
+        self._address = ctypes.addressof(self._native)
 
-    for rank, rows in rows_to.items():
-        if rows and not peers[rank].address and peers[rank].holds(flag):
-            patience.wait(_ask_if_free, (group, peers[rank], flag), still_full)
-    delivery = Delivery(peers, rows_to, row_bytes + WORD_BYTES)
-    native.destinations = delivery.address
-    patience.wait(kernels.tokens_turn, (address,), still_full)
-    delivery.post(group.address, flag)
+    def run(self, call: TokenSend) -> None:
+        op, native, kernels = self._op, self._native, self._kernels
+        group = self._find_group(call)
+        peers = group.peers  # which keeps the windows mapped, even if another thread closes them
+        sessions, micro_batches, layers = self._index_ends
+        native.session = session = _checked_index(op, "session_id", call.session_id, sessions)
+        micro_batch = _checked_index(op, "micro_batch_id", call.micro_batch_id, micro_batches)
+        native.layer = layer = _checked_index(op, "layer_id", call.layer_id, layers)
+        native.record_offset, native.rows_offset = self._offsets(session, micro_batch)
+
+        x, expert_ids = call.x.contiguous(), call.expert_ids.contiguous()
+        table = call.expert_rank_table.contiguous()
+        native.x, native.expert_ids = x.data_ptr(), expert_ids.data_ptr()
+        native.table = table.data_ptr() + layer * self._layer_table_bytes
+        if call.scales is not None:
+            scales = call.scales.contiguous()
+            native.smoothing = scales.data_ptr() + layer * self._layer_scales_bytes
+        if call.active_mask is not None:
+            active_mask = call.active_mask.contiguous()
+            native.active_mask = active_mask.data_ptr()
+        if kernels.route_tokens(self._address) != DONE:
+            _refuse_route(call, layer, native.fault)
+        if call.active_mask is not None and native.active < self._batch:
+            own, sizes = peers[group.rank], tuple(call.attn_token_info_table_shape)
+            _check_holder(op, own, ATTENTION, sizes, "active_mask needs ")
+            native.own_flags = own.address + call.own_window.flags_offset(micro_batch)
+
+        if self._is_clear(group, peers):
+            native.destinations = self._to_mapped.address
+            if kernels.tokens_turn(self._address, 0, 0) == DONE:
+                return
+        self._wait_and_write(group, peers, micro_batch, call.timeout_s)
+
+    def _wait_and_write(
+        self, group: WindowGroup, peers: Sequence[Peer], micro_batch: int, timeout_s: float | None
+    ) -> None:
+        rows_to, patience = self._check_receivers(group, peers, timeout_s)
+        session, flag = self._native.session, self._native.record_offset
+
+        def still_full() -> str:
+            ranks = [rank for rank, rows in rows_to.items() if rows and peers[rank].holds(flag)]
+            return (
+                f"ranks {listing(ranks)} have not taken the previous message of session {session}, "
+                f"micro-batch {micro_batch}"
+            )
+
+        for rank, rows in rows_to.items():
+            if rows and not peers[rank].address and peers[rank].holds(flag):
+                patience.wait(_ask_if_free, (group, peers[rank], flag), still_full)
+        delivery = Delivery(peers, rows_to, self._row_bytes + WORD_BYTES)
+        self._native.destinations = delivery.address
+        patience.wait(self._kernels.tokens_turn, (self._address,), still_full)
+        delivery.post(group.address, flag)
+
+    def _check_receiver(self, peer: Peer) -> None:
+        _check_holder(self._op, peer, FFN, self._sizes, stride=self._window.row_stride)
+        _check_room(self._op, peer, self._window.bytes_needed(self._row_bytes))
 
 
-def send_results(call: ResultSend) -> None:
-    op, world_size, kernels = call.op, call.world_size, library()
-    group = _checked_group(call)
-    peers = group.peers
-    micro_batches, batch, slots, _ = call.token_data_shape
-    capacity, hidden = call.x.shape
-    rows = _checked_index(op, "actual_token_num", call.actual_token_num, capacity + 1)
-    window, table = call.attention_window, call.attn_rank_table
+class PreparedResultSend(_PreparedSend):
+    def __init__(self, call: ResultSend) -> None:
+        super().__init__(call, range(0))
+        micro_batches, batch, slots, _ = call.token_data_shape
+        self._capacity, hidden = call.x.shape
+        self._sizes, self._row_bytes = (micro_batches, batch, slots), 2 * hidden
+        self._window, table = call.attention_window, call.attn_rank_table
+        self._routes = Scratch(RESULT_ROUTE_BYTES * self._capacity)
+        self._native = structs.ResultSend(
+            row_bytes=self._row_bytes,
+            session_count=call.world_size if table is None else len(table),
+            micro_batches=micro_batches,
+            batch=batch,
+            slots=slots,
+            world_size=call.world_size,
+            rows_offset=self._window.rows_offset(0),
+            row_stride=self._window.row_stride,
+            routes=self._routes.address,
+            rows_to=self._rows_to.address,
+            folded=1,
+        )
+        self._address = ctypes.addressof(self._native)
 
-    dense = _contiguous(
-        (call.x, call.session_ids, call.micro_batch_ids, call.token_ids, call.expert_offsets, table)
-    )
-    x, sessions, micro_batch_ids, token_ids, slot_ids, rank_table = _addresses(dense)
-    scratch = Scratch(COUNT_BYTES * world_size + RESULT_ROUTE_BYTES * rows)
-    native = structs.ResultSend(
-        x=x,
-        sessions=sessions,
-        micro_batch_ids=micro_batch_ids,
-        token_ids=token_ids,
-        slot_ids=slot_ids,
-        rank_table=rank_table,
-        rows=rows,
-        row_bytes=2 * hidden,
-        session_count=world_size if table is None else len(table),
-        micro_batches=micro_batches,
-        batch=batch,
-        slots=slots,
-        world_size=world_size,
-        rows_offset=window.rows_offset(0),
-        row_stride=window.row_stride,
-        routes=scratch.address + COUNT_BYTES * world_size,
-        rows_to=scratch.address,
-        folded=1,
-    )
-    if kernels.route_results(address := ctypes.addressof(native)) != DONE:
-        native.fault.refuse(op, f"{native.fault.what}[{native.fault.position}]")
+    def run(self, call: ResultSend) -> None:
+        op, native, kernels = self._op, self._native, self._kernels
+        group = self._find_group(call)
+        peers = group.peers  # which keeps the windows mapped, even if another thread closes them
+        count = call.actual_token_num
+        native.rows = _checked_index(op, "actual_token_num", count, self._capacity + 1)
+        rows = call.x, call.session_ids, call.micro_batch_ids, call.token_ids, call.expert_offsets
+        dense = tuple(map(Tensor.contiguous, rows))
+        native.x, native.sessions, native.micro_batch_ids, native.token_ids, native.slot_ids = map(
+            Tensor.data_ptr, dense
+        )
+        if call.attn_rank_table is not None:
+            table = call.attn_rank_table.contiguous()
+            native.rank_table = table.data_ptr()
+        if kernels.route_results(self._address) != DONE:
+            native.fault.refuse(op, f"{native.fault.what}[{native.fault.position}]")
 
-    rows_to = rows_by_rank(scratch.counts(world_size))
-    patience = _Patience(op, group, rows_to, call.timeout_s)
-    for rank in rows_to:
-        patience.await_holder(peer := peers[rank])
-        _check_holder(op, peer, ATTENTION, (micro_batches, batch, slots))
-        _check_room(op, peer, window.bytes_needed(2 * hidden))
-    delivery = Delivery(peers, rows_to, 2 * hidden)
-    native.destinations = delivery.address
-    kernels.results_turn(address)
-    delivery.post(group.address)
+        delivery = self._to_mapped
+        if not self._is_clear(group, peers):
+            rows_to, _ = self._check_receivers(group, peers, call.timeout_s)
+            delivery = Delivery(peers, rows_to, self._row_bytes)
+        native.destinations = delivery.address
+        kernels.results_turn(self._address)
+        delivery.post(group.address)
+
+    def _check_receiver(self, peer: Peer) -> None:
+        _check_holder(self._op, peer, ATTENTION, self._sizes)
+        _check_room(self._op, peer, self._window.bytes_needed(self._row_bytes))
+
+
+def _offsets(window: FfnWindow, session: int, micro_batch: int) -> tuple[int, int]:
+    return window.record_offset(session, micro_batch), window.rows_offset(session, micro_batch)
 
 
 class _Patience:
@@ -214,14 +297,6 @@ def _checked_index(op: str, name: str, tensor: Tensor, end: int) -> int:
     if not 0 <= (index := int(tensor.item())) < end:
         refuse(op, name, index, f"it must be from 0 to {end - 1}")
     return index
-
-
-def _contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def _check_holder(
