@@ -28,7 +28,8 @@ def as_table(figures: Sequence[Figure]) -> Table:
         title=f"attention/FFN exchange on {cpu_name()}",
         caption=(
             "wake-up: from a busy peer process's last flag until the call returns. round trip: one "
-            "attention and one FFN process, hidden size 7168, bf16, 8 + 1 identity experts."
+            "attention and one FFN process, hidden size 7168, bf16, 8 + 1 identity experts. "
+            "copy: 9 rows for each token, each way; of crossing rows: 1 out and 9 back."
         ),
         box=box.SIMPLE_HEAD,
     )

@@ -1,6 +1,7 @@
-"""One layer's round trip between two processes: the workers, plain Gloo, and a copy."""
+"""One layer's round trip between two processes: the workers, the ops, plain Gloo, and copies."""
 
 import contextlib
+import dataclasses
 import datetime
 import multiprocessing
 import resource
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from torch_npu_ext import afd
 from torch_npu_ext.bench.afd.gloo import ATTENTION_RANK, FFN_RANK, GlooExchange
+from torch_npu_ext.bench.afd.public_ops import OpsExchange
 from torch_npu_ext.bench.afd.schedulers import Figure
 
 # One layer of DeepSeek-V3.
@@ -32,14 +34,15 @@ def measure_round_trips(samples: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         store_file = str(Path(folder) / "store")
         spawning = multiprocessing.get_context("spawn")
-        peer = spawning.Process(target=_serve, args=(store_file,), daemon=True)
+        peer = spawning.Process(target=_serve, args=(store_file, samples), daemon=True)
         peer.start()
         try:
             group, gloo = _join(store_file, ATTENTION_RANK)
-            plain = GlooExchange(gloo, CONFIG)
+            plain, by_ops = GlooExchange(gloo, CONFIG), _open_ops(group)
             with afd.AttentionWorker(CONFIG, group) as worker:
-                for batch in _BATCHES:
-                    yield from _measure(worker, plain, batch, samples)
+                for batch, ops in zip(_BATCHES, by_ops, strict=True):
+                    with ops.windows:
+                        yield from _measure(worker, ops, plain, batch, samples)
             plain.finish()
             peer.join(_PATIENCE.total_seconds())
         finally:
@@ -59,36 +62,67 @@ def _identity(x: Tensor, counts: dict[int, int], layer: int) -> Tensor:
     return x
 
 
-def _serve(store_file: str) -> None:
+def _open_ops(group: Any) -> list[OpsExchange]:
+    return [OpsExchange(group, dataclasses.replace(CONFIG, batch_size=size)) for size in _BATCHES]
+
+
+def _block_lengths(samples: int) -> list[int]:
+    return [_WARM_UP + min(_BLOCK, samples - done) for done in range(0, samples, _BLOCK)]
+
+
+def _serve(store_file: str, samples: int) -> None:
     group, gloo = _join(store_file, FFN_RANK)
-    plain = threading.Thread(target=GlooExchange(gloo, CONFIG).serve, args=(_identity,))
-    plain.start()
+    threads = [
+        threading.Thread(target=GlooExchange(gloo, CONFIG).serve, args=(_identity,)),
+        threading.Thread(target=_serve_ops, args=(_open_ops(group), samples)),
+    ]
+    for thread in threads:
+        thread.start()
     with afd.FfnWorker(CONFIG, _identity, group) as worker:
         worker.serve()
-    plain.join()
+    for thread in threads:
+        thread.join()
+
+
+def _serve_ops(by_ops: list[OpsExchange], samples: int) -> None:
+    for ops in by_ops:
+        with ops.windows:
+            answer = ops.ffn_side()
+            for _ in range(1 + sum(_block_lengths(samples))):  # The first result is checked.
+                answer()
 
 
 def _measure(
-    worker: afd.AttentionWorker, plain: GlooExchange, batch: int, samples: int
+    worker: afd.AttentionWorker, ops: OpsExchange, plain: GlooExchange, batch: int, samples: int
 ) -> Iterator[Figure]:
     random = torch.Generator().manual_seed(0)
     x = torch.randn(batch, CONFIG.hidden_size, generator=random).to(CONFIG.dtype)
     scores, expert_ids = torch.rand(batch, CONFIG.experts, generator=random).topk(CONFIG.top_k)
     weights = scores.softmax(-1)
     here, there = torch.ones(2, batch * (CONFIG.top_k + 1), CONFIG.hidden_size, dtype=CONFIG.dtype)
+    compiled, ops_x, ops_ids = ops.attention_side(), x[None].clone(), expert_ids[None].int()
+    tokens_there = there[:batch]
+
+    def copy_crossing_rows() -> Tensor:
+        """A token crosses once for each rank that it goes to, and all its results come back."""
+        tokens_there.copy_(x)
+        return here.copy_(there)
+
     ways: dict[str, Callable[[], Tensor]] = {
         "workers": lambda: worker(x, expert_ids, weights),
+        "compiled ops": lambda: compiled(ops_x, ops_ids, weights),
         "Gloo send/recv": lambda: plain.exchange(x, expert_ids, weights),
         "copy": lambda: here.copy_(there.copy_(here)),  # the rows out, and the rows back
+        "copy of crossing rows": copy_crossing_rows,
     }
-    for name in ("workers", "Gloo send/recv"):
+    for name in ("workers", "compiled ops", "Gloo send/recv"):
         # The weights sum to 1, and the shared expert adds as much again.
         torch.testing.assert_close(ways[name](), 2 * x)
 
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for done in range(0, samples, _BLOCK):
+    for calls in _block_lengths(samples):
         for name, way in ways.items():
-            times[name] += _times_us(way, _WARM_UP + min(_BLOCK, samples - done))[_WARM_UP:]
+            times[name] += _times_us(way, calls)[_WARM_UP:]
     for name in ways:
         yield Figure.of(f"round trip, batch {batch}", name, "us", times[name])
 
