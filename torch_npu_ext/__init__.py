@@ -9,6 +9,7 @@ from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.kv_cache import write_kv_cache
+from torch_npu_ext.attention.sharded.balance import balanced_order
 from torch_npu_ext.attention.varlen import varlen_attn
 from torch_npu_ext.compat import transformers as _transformers
 from torch_npu_ext.integrations import alias as _alias
@@ -18,6 +19,7 @@ from torch_npu_ext.integrations.transformers import register_transformers
 
 __all__ = [
     "afd",
+    "balanced_order",
     "create_block_mask",
     "explain",
     "flex_attention",

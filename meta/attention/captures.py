@@ -13,8 +13,9 @@ def check_plain(name: str, tensor: object, op: str = "flex_attention") -> None:
         raise TypeError(f"{op}: {name} is {type(tensor).__name__}. Pass a tensor.")
     if is_dtensor(tensor):
         raise TypeError(
-            f"{op}: {name} is a DTensor, which is not supported. "
-            "Pass .to_local() if it is sharded by batch or head, or else .full_tensor()."
+            f"{op}: {name} is a DTensor, but must be a plain tensor here. Pass .to_local() or "
+            ".full_tensor(). Only flex_attention takes DTensors: as query, key and value together, "
+            "and then also in its mods."
         )
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(

@@ -215,7 +215,7 @@ def test_a_mask_is_not_asked_about_unlisted_blocks_or_unused_entries(mode):
 
 @pytest.mark.quick
 @pytest.mark.processes
-def test_dtensors_are_refused(tmp_path):
+def test_dtensors_are_refused_beside_a_plain_query(tmp_path):
     done = run_python(
         """
         import sys, pytest, torch, torch_npu_ext as ext

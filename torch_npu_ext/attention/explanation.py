@@ -14,6 +14,7 @@ from torch_npu_ext.attention import varlen
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.flex import choose_for_python, op_arguments, python_call
 from torch_npu_ext.compat.autograd import may_be_differentiated
+from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention.arguments import is_on_npu
 from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
@@ -118,8 +119,14 @@ def _of_flex(
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
     dropout_p: float = 0.0,
+    balanced: bool = False,
     mode: str = EAGER,
 ) -> tuple[Choice, int, int]:
+    if is_dtensor(query):
+        raise TypeError(
+            "explain: query is a DTensor, and each rank may take other routes. "
+            "Ask about plain tensors that have the size of a shard."
+        )
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
         query,

@@ -11,7 +11,9 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.dropout import draw_seed, seeded
 from torch_npu_ext.attention.layout import in_order_of
+from torch_npu_ext.attention.sharded import call as sharded_call
 from torch_npu_ext.compat.autograd import call_op
+from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
 from torch_npu_ext.compat.tracing import has_values, never_compiled
 from torch_npu_ext.meta.attention import flex_attention as meta
@@ -46,6 +48,7 @@ def flex_attention(
     return_aux: None = ...,
     mask_mod: Mod | None = ...,
     dropout_p: float = ...,
+    balanced: bool = ...,
 ) -> Tensor: ...
 @overload
 def flex_attention(
@@ -62,6 +65,7 @@ def flex_attention(
     return_aux: AuxRequest | None = ...,
     mask_mod: Mod | None = ...,
     dropout_p: float = ...,
+    balanced: bool = ...,
 ) -> Any: ...
 def flex_attention(
     query: Tensor,
@@ -77,10 +81,13 @@ def flex_attention(
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
     dropout_p: float = 0.0,
+    balanced: bool = False,
 ) -> Any:
     """Computes softmax(score_mod(query @ key.T * scale)) @ value over the visible keys.
 
-    The arguments are those of torch's flex_attention, plus `mask_mod` and `dropout_p`.
+    The arguments are those of torch's flex_attention, plus the last three. If `query`, `key` and
+    `value` are DTensors, every rank of their mesh must make the call. Mods and a BlockMask then
+    speak of the whole tensors, and the results have the query's placements.
 
     Args:
         query: `[B, H, Sq, D]`.
@@ -95,12 +102,18 @@ def flex_attention(
         return_aux: Returns `(out, AuxOutput)`.
         mask_mod: `(b, h, q_idx, kv_idx) -> bool`, true where visible. In place of `block_mask`.
         dropout_p: The probability of dropping a weight after the softmax. `lse` ignores it.
+        balanced: The DTensors hold their tokens in `balanced_order`, for as many ranks as share
+            the sequence. Mods and a BlockMask still get the true positions.
 
     Returns:
         `[B, H, Sq, Dv]`. `lse` and `max_scores` are `[B, H, Sq]` in float32 (float64 for
         float64 inputs) and in natural log. A row that sees nothing has output 0 and lse -inf.
     """
     check_outputs_wanted(return_lse, return_aux)
+    sharded = None
+    if type(query) is not Tensor and is_dtensor(query):
+        sharded = (query, key, value, balanced)
+        query, key, value = sharded_call.stand_ins(query, key, value)
     mask_mod, operands = prepare(
         query,
         key,
@@ -116,7 +129,12 @@ def flex_attention(
     only_out = not return_lse and return_aux is None
     if torch.compiler.is_dynamo_compiling():
         dtype = meta.compute_dtype(query.dtype)
-        results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
+        if sharded is None:
+            results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
+        else:
+            results = call_traced(_SHARDED, score_mod, mask_mod, (*operands, sharded), dtype)
+    elif sharded is not None:
+        results = _attend_sharded(score_mod, mask_mod, *operands, sharded)
     else:
         results = _attend(score_mod, mask_mod, operands, only_out)
     if only_out:
@@ -130,12 +148,15 @@ def flex_attention(
     return out, lse
 
 
-def op_arguments(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> Arguments:
+def op_arguments(
+    score_mod: Mod | None, mask_mod: Mod | None, operands: Operands, is_sharded: bool = False
+) -> Arguments:
     """Raises OutsideClosedSet if the op cannot take these mods. It draws no seed."""
     query = operands.query
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
     for tensor in captures.tensors:
-        check_plain("a tensor that a mod captures", tensor)
+        if not (is_sharded and is_dtensor(tensor)):
+            check_plain("a tensor that a mod captures", tensor)
     arguments = Arguments(
         query=query,
         key=operands.key,
@@ -234,4 +255,20 @@ def _attend_traced(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) ->
     return out, lse, row_max
 
 
+@never_compiled
+def _attend_sharded(score_mod: Mod | None, mask_mod: Mod | None, *values: Any) -> Sequence[Tensor]:
+    """`values` are the operands with stand-ins, and last the DTensors with `balanced`."""
+    *operands, sharded = values
+    try:
+        whole = op_arguments(score_mod, mask_mod, Operands(*operands), is_sharded=True)
+    except OutsideClosedSet as outside:
+        raise NotImplementedError(
+            f"flex_attention: {outside}, which is outside the closed set of scalar operations, so "
+            "query cannot be a DTensor. Rewrite the mod, or pass plain tensors."
+        ) from None
+    with memo.kept_for(score_mod, mask_mod):
+        return sharded_call.attend(seeded(whole), *sharded)
+
+
 _TRACED = CallWithMods("npu_ext_flex_attention", _attend_traced)
+_SHARDED = CallWithMods("npu_ext_sharded_flex_attention", _attend_sharded, sees_dtensors=True)

@@ -17,6 +17,7 @@ from torch._functorch.autograd_function import autograd_function_apply
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 
+from torch_npu_ext.compat.dispatcher import is_dtensor, tree_flatten, tree_unflatten
 from torch_npu_ext.compat.torch_import import TORCH
 from torch_npu_ext.compat.tracing import never_compiled
 
@@ -27,13 +28,14 @@ _VARIABLES_MODULE = "torch._dynamo.variables.higher_order_ops"
 class CallWithMods(HigherOrderOperator):
     """Calls `body(score_mod, mask_mod, *operands)`."""
 
-    def __init__(self, name: str, body: Callable[..., Any]) -> None:
+    def __init__(self, name: str, body: Callable[..., Any], sees_dtensors: bool = False) -> None:
         super().__init__(name)
-        self._body = body
+        self._body, self._sees_dtensors = body, sees_dtensors
         wrapt.register_post_import_hook(self._introduce_to_dynamo, _VARIABLES_MODULE)
 
     def _introduce_to_dynamo(self, variables: Any) -> None:
-        variables._hop_name_to_variable_class[self.name()] = _variable_class(variables)
+        variable_class = _variable_class(variables, self._sees_dtensors)
+        variables._hop_name_to_variable_class[self.name()] = variable_class
 
     @never_compiled
     def __call__(  # The positions are those of torch's flex_attention op.
@@ -64,14 +66,37 @@ class _LookingUpByInts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _variable_class(variables: Any) -> type:
+class _SeeingWholeTensors(TorchFunctionMode):
+    """A mod reads a captured DTensor by plain indices, which DTensor's own ops would refuse."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__getitem__" and is_dtensor(args[0]):
+            args = (_whole(args[0]), *args[1:])
+        leaves, structure = tree_flatten((args, kwargs or {}))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if len({is_dtensor(tensor) for tensor in tensors}) == 2:
+            leaves = [_whole(leaf) if is_dtensor(leaf) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(leaves, structure)
+        return func(*args, **kwargs)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def _variable_class(variables: Any, sees_dtensors: bool) -> type:
     class CallWithModsVariable(variables.FlexAttentionHigherOrderVariable):
         def create_wrapped_node(self, tx: Any, *args: Any) -> Any:
             # Tracing a mod swaps Dynamo's table of side effects for a copy, but objects whose
             # attributes were set before keep writing to the old one. The caller's later writes,
             # such as `self.step = 2` after the attention, would be lost.
             table = tx.output.side_effects
-            with _LookingUpByInts() if TORCH < (2, 11) else contextlib.nullcontext():
+            with contextlib.ExitStack() as modes:
+                if TORCH < (2, 11):
+                    modes.enter_context(_LookingUpByInts())
+                if sees_dtensors:
+                    modes.enter_context(_SeeingWholeTensors())
                 traced = super().create_wrapped_node(tx, *args)
             vars(table).update(vars(tx.output.side_effects))
             tx.output.side_effects = table

@@ -14,10 +14,14 @@ from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.kv_cache import write_kv_cache
+from torch_npu_ext.attention.sharded.balance import balanced_order
 from torch_npu_ext.attention.varlen import varlen_attn
 from torch_npu_ext.compat.torch_npu import VENDOR_AFD
 
-_ALIASED: list[Any] = [create_block_mask, explain, flex_attention, varlen_attn, write_kv_cache]
+_ALIASED: list[Any] = [
+    *(balanced_order, create_block_mask, explain),
+    *(flex_attention, varlen_attn, write_kv_cache),
+]
 # What the vendor's own module holds in the releases that have it all.
 _VENDOR_AFD_NAMES = [
     *("ScheduleContextHolder", "create_schedule_context_holder"),

@@ -1,7 +1,8 @@
 """Rewrites mods that speak of positions in a sequence, for kernels that count rows from 0.
 
 In varlen_attn the last query lines up with the last key. So `q_idx` is a row's number plus its
-sequence's offset, which is negative if there are more queries than keys.
+sequence's offset, which is negative if there are more queries than keys. A call on a part of
+sharded tensors adds the part's offset to each index.
 """
 
 import contextlib
@@ -85,6 +86,46 @@ def with_padding(program: Program) -> Program:
 
 
 @functools.lru_cache(maxsize=1024)
+def shifted(program: Program, indices: tuple[str, ...]) -> Program:
+    """It captures one more int for each of these indices, and adds it. A band stays a band."""
+
+    def moved(builder: Builder) -> dict[str, Term]:
+        return {
+            name: builder.add(name, "int64") + builder.add("int", "int64", attr=slot)
+            for slot, name in enumerate(indices, program.int_count)
+        }
+
+    score, mask = (_rewritten(graph, moved) for graph in (program.score, program.mask))
+    ints = program.int_count + len(indices)
+    return Program(score, mask, program.tensors, ints, program.float_count)
+
+
+@functools.lru_cache(maxsize=1024)
+def with_block_states(program: Program, by_batch: bool, by_head: bool) -> Program:
+    """Moves a BlockMask's lists into the mask, for a call that starts in the middle of a block.
+
+    It captures the states (0 hidden, 1 partial, 2 full) as `[B or 1, H or 1, rows, columns]` in
+    int32, and the two block sizes.
+    """
+    builder = Builder()
+    batch, head = (
+        builder.add(name, "int64") if is_used else builder.add("constant", "int64", attr=0)
+        for name, is_used in (("batch", by_batch), ("head", by_head))
+    )
+    row, column = (
+        builder.add(name, "int64").apply("floor_div", builder.add("int", "int64", attr=slot))
+        for slot, name in enumerate(("q_idx", "kv_idx"), program.int_count)
+    )
+    state = builder.add("lookup", "int32", batch, head, row, column, attr=len(program.tensors))
+    visible = state > 0
+    if program.mask:
+        visible &= (state > 1) | _copied(program.mask, builder, {})
+    mask = pruned(builder.nodes, visible.position)
+    tensors = (*program.tensors, TensorType("int32", 4))
+    return Program(program.score, mask, tensors, program.int_count + 2, program.float_count)
+
+
+@functools.lru_cache(maxsize=1024)
 def _from_below_zero(program: Program) -> Program:
     def moved(builder: Builder) -> dict[str, Term]:
         return {"q_idx": builder.add("q_idx", "int64") - _MOST_NEGATIVE}
@@ -134,3 +175,16 @@ def faults_placed_by(place: Callable[[int], tuple[int, int]]) -> Iterator[None]:
         old, new = map(describe_position, (position, (number, head, row + offset, key)))
         text = str(error).replace(old, new).replace("flex_attention:", "varlen_attn:", 1)
         raise type(error)(text) from None
+
+
+@contextlib.contextmanager
+def faults_shifted_by(offsets: Sequence[int]) -> Iterator[None]:
+    """Has the error of a `shifted` mod name the indices that the mod itself saw."""
+    try:
+        yield
+    except (IndexError, ZeroDivisionError) as error:
+        if (position := getattr(error, "position", None)) is None:
+            raise
+        seen = [index + offset for index, offset in zip(position, offsets, strict=True)]
+        old, new = map(describe_position, (position, seen))
+        raise type(error)(str(error).replace(old, new)) from None

@@ -1,0 +1,1 @@
+"""flex_attention on DTensors. Only a call with one imports torch.distributed.tensor."""
