@@ -10,10 +10,40 @@ from typing import Any
 import torch
 import wrapt
 
+from torch_npu_ext._warnings import warn_once
+from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.torch_import import torch_npu_cannot_load
 
 _IMPORT_UTILS = "transformers.utils.import_utils"
 _was_hidden = False
+
+
+def import_transformers(op: str) -> Any:
+    """The package, if its release will do. `op` is the function that the user has called."""
+    try:
+        import transformers
+    except ModuleNotFoundError as missing:
+        if missing.name != "transformers":
+            raise
+        raise ModuleNotFoundError(
+            f"{op}: transformers is not installed. "
+            "Install this package's hf extra, or run: pip install transformers",
+            name=missing.name,
+        ) from None
+    if (refusal := releases.transformers_too_old(transformers.__version__)) is not None:
+        raise ImportError(f"{op}: {refusal}")
+    if (doubt := releases.transformers_untested(transformers.__version__)) is not None:
+        warn_once(f"torch_npu_ext: {doubt}, and will be tried.")
+    return transformers
+
+
+def find_checkpoint_file(name_or_folder: str, file_name: str, revision: str | None) -> str | None:
+    """The file's path, after a download if need be. None if the checkpoint has no such file."""
+    from transformers.utils import cached_file
+
+    return cached_file(
+        name_or_folder, file_name, revision=revision, _raise_exceptions_for_missing_entries=False
+    )
 
 
 def cache_name() -> str:

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from torch_npu_ext._warnings import warn_once
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.marks import set_mark
-from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform, version_of
 from torch_npu_ext.compat.tracing import is_recording_graph
-from torch_npu_ext.compat.transformers import allow_continuous_batching, let_generate_take
+from torch_npu_ext.compat.transformers import (
+    allow_continuous_batching,
+    import_transformers,
+    let_generate_take,
+)
 from torch_npu_ext.integrations import continuous_batching
 from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.integrations.packed_documents import same_document_mask
@@ -30,20 +32,7 @@ _ONE_BLOCK = MAX_LENGTH - 1  # At MAX_LENGTH the lengths would go unchecked.
 
 def register_transformers() -> None:
     """Lets models load with `attn_implementation="npu_ext"`. Calling it again is harmless."""
-    try:
-        import transformers
-    except ModuleNotFoundError as missing:
-        if missing.name != "transformers":
-            raise
-        raise ModuleNotFoundError(
-            "register_transformers: transformers is not installed. "
-            "Install this package's hf extra, or run: pip install transformers",
-            name=missing.name,
-        ) from None
-    if (refusal := releases.transformers_too_old(transformers.__version__)) is not None:
-        raise ImportError(f"register_transformers: {refusal}")
-    if (doubt := releases.transformers_untested(transformers.__version__)) is not None:
-        warn_once(f"torch_npu_ext: {doubt}, and will be tried.")
+    transformers = import_transformers("register_transformers")
     torch.compiler.assume_constant_result(mask_form)
     supply_model_converters()
     transformers.AttentionInterface.register(NAME, attention)

@@ -1,0 +1,1 @@
+"""Splits a mixture-of-experts model of transformers between attention ranks and FFN ranks."""
