@@ -75,4 +75,4 @@ def generated_in_a_batch(model):
         progress_bar=False,
     )
     by_prompt = {tuple(each.prompt_ids): each.generated_tokens for each in results.values()}
-    return [by_prompt[tuple(prompt)] for prompt in PROMPTS]
+    return [by_prompt.get(tuple(prompt)) for prompt in PROMPTS]

@@ -1,0 +1,76 @@
+"""split_moe on the simulated server, against the model that transformers runs on the CPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from moe_checkpoints import FAMILIES, PROMPTS, generated, generated_in_a_batch, save, whole
+from npu_server import on_server
+
+import torch_npu_ext as ext
+from torch_npu_ext import sim
+
+# Each rank takes seconds to import transformers. In CI, the example's test stands for these.
+pytestmark = [pytest.mark.simulator, pytest.mark.processes, pytest.mark.long]
+WIDE = {"hidden_size": 1024, "initializer_range": 0.05, "num_hidden_layers": 2}
+
+
+def serve_each(rank, folders, use, options):
+    reports = []
+    for folder in folders:
+        part = ext.split_moe(folder, device=f"npu:{rank}", batch_size=8, **options)
+        with part, sim.counters() as counted:
+            result = use(part.model) if part.is_attention else part.worker.serve()
+        devices = {str(weight.device) for weight in part.model.parameters()}
+        assert devices == {f"npu:{rank}"}
+        assert (counted.launches["npu::npu_grouped_matmul"] > 0) != part.is_attention
+        reports.append(result)
+    return reports
+
+
+def in_two_threads(model):
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(lambda prompt: generated(model, prompt), PROMPTS))
+
+
+def expected_from(folders):
+    return [[generated(model, prompt) for prompt in PROMPTS] for model in map(whole, folders)]
+
+
+def test_the_families_generate_the_cpus_tokens_through_grouped_matmul(tmp_path):
+    folders = [save(tmp_path / name, name, fused=name == "mixtral", **WIDE) for name in FAMILIES]
+    first, second, *_ = on_server(4, serve_each, folders, in_two_threads, {})
+    assert first == second == expected_from(folders)
+
+
+def test_generate_batch_works_on_every_card(tmp_path):
+    folders = [save(tmp_path, "qwen2_moe", **WIDE)]
+    first, second, _ = on_server(
+        3, serve_each, folders, generated_in_a_batch, {"attention_ranks": 2}
+    )
+    assert first == second == expected_from(folders)
+
+
+def logits(model):
+    return model(torch.tensor([PROMPTS[0]], device=model.device)).logits.tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_logits_are_as_near_to_float64s_as_the_cpus(tmp_path, dtype):
+    # With every expert chosen, no rounding can change the choice.
+    folder = save(tmp_path, "qwen2_moe", dtype=dtype, num_experts_per_tok=5, **WIDE)
+    [found], _ = on_server(2, serve_each, [folder], logits, {})
+    exact = torch.tensor(logits(whole(folder).double()))
+    ours, usual = ((torch.tensor(each) - exact).abs().mean() for each in (found, logits(whole(folder))))
+    assert ours < 1.5 * usual
+
+
+def refusal(rank, folder):
+    with pytest.raises(ValueError, match="does not fit the NPU: hidden_size is 32"):
+        ext.split_moe(folder, device="npu")
+
+
+def test_a_model_beyond_the_npus_limits_is_refused_before_any_weight_is_read(tmp_path):
+    folder = save(tmp_path, "mixtral")
+    (tmp_path / "model.safetensors").unlink()
+    on_server(2, refusal, folder)
