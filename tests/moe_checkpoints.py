@@ -1,4 +1,4 @@
-"""Small random MoE checkpoints in the forms that users have, and what transformers makes of them."""
+"""Small random MoE checkpoints as users have them, and what transformers makes of them."""
 
 import json
 
@@ -9,10 +9,11 @@ from safetensors.torch import load_file, save_file
 NEW_TOKENS = 5
 _LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 _DEEPSEEK = {**_LATENT, "v_head_dim": 16, "n_routed_experts": 6, "routed_scaling_factor": 1.5}
+_GROUPS = {"n_group": 3, "topk_group": 2}
 _NARROW = {"moe_intermediate_size": 16}
 FAMILIES = {
     "deepseek_v2": {**_DEEPSEEK, **_NARROW, "mlp_bias": True},
-    "deepseek_v3": {**_DEEPSEEK, **_NARROW, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1},
+    "deepseek_v3": {**_DEEPSEEK, **_NARROW, **_GROUPS, "first_k_dense_replace": 1},
     "mixtral": {"num_local_experts": 4, "head_dim": 16},
     "olmoe": {"num_experts": 5},
     "qwen2_moe": {**_NARROW, "num_experts": 5, "shared_expert_intermediate_size": 24},

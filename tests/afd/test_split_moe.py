@@ -29,7 +29,7 @@ import torch_npu_ext as ext
 
 
 def on_attention_ranks(name, use, ranks=3, **options):
-    """`use(model, rank)` on each. The ranks are processes, as from_pretrained is not thread-safe."""
+    """`use(model, rank)` on each. They are processes, as from_pretrained is not thread-safe."""
 
     def rank_main(rank):
         own_name = name(rank) if callable(name) else name
@@ -159,6 +159,12 @@ def test_a_name_on_the_hub_is_found_at_its_revision(tmp_path, monkeypatch):
     assert tokens == [all_tokens(whole(folder))]
 
 
+def test_a_name_that_cannot_be_fetched_is_not_blamed_on_a_missing_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert all("offline" in refusal for refusal in refusals("someone/small-moe"))
+
+
 def owner_of(name):
     """Among one attention rank and two FFN ranks, for five experts."""
     if expert := re.search(r"\.experts\.(\d)\.", name):
@@ -172,7 +178,8 @@ def test_a_rank_needs_only_the_shards_with_its_own_weights(tmp_path):
     for rank in range(3):
         shutil.copytree(folder, tmp_path / str(rank))
         own = {shard for name, shard in shards.items() if owner_of(name) == rank}
-        assert (others := set(shards.values()) - own)
+        others = set(shards.values()) - own
+        assert others
         for shard in others:
             (tmp_path / str(rank) / shard).unlink()
     tokens = on_attention_ranks(lambda rank: tmp_path / str(rank), all_tokens)

@@ -18,11 +18,12 @@ WIDE = {"hidden_size": 1024, "initializer_range": 0.05, "num_hidden_layers": 2}
 def serve_each(rank, folders, use, options):
     reports = []
     for folder in folders:
-        part = ext.split_moe(folder, device=f"npu:{rank}", batch_size=8, **options)
+        card = f"npu:{7 - rank}"  # not the current one
+        part = ext.split_moe(folder, device=card, batch_size=8, **options)
         with part, sim.counters() as counted:
             result = use(part.model) if part.is_attention else part.worker.serve()
         devices = {str(weight.device) for weight in part.model.parameters()}
-        assert devices == {f"npu:{rank}"}
+        assert devices == {card}
         assert (counted.launches["npu::npu_grouped_matmul"] > 0) != part.is_attention
         reports.append(result)
     return reports
@@ -37,8 +38,9 @@ def expected_from(folders):
     return [[generated(model, prompt) for prompt in PROMPTS] for model in map(whole, folders)]
 
 
-def test_the_families_generate_the_cpus_tokens_through_grouped_matmul(tmp_path):
-    folders = [save(tmp_path / name, name, fused=name == "mixtral", **WIDE) for name in FAMILIES]
+@pytest.mark.parametrize("families", [list(FAMILIES)[n::3] for n in range(3)], ids="-".join)
+def test_the_families_generate_the_cpus_tokens_through_grouped_matmul(tmp_path, families):
+    folders = [save(tmp_path / name, name, fused=name == "mixtral", **WIDE) for name in families]
     first, second, *_ = on_server(4, serve_each, folders, in_two_threads, {})
     assert first == second == expected_from(folders)
 
@@ -61,7 +63,9 @@ def test_16_bit_logits_are_as_near_to_float64s_as_the_cpus(tmp_path, dtype):
     folder = save(tmp_path, "qwen2_moe", dtype=dtype, num_experts_per_tok=5, **WIDE)
     [found], _ = on_server(2, serve_each, [folder], logits, {})
     exact = torch.tensor(logits(whole(folder).double()))
-    ours, usual = ((torch.tensor(each) - exact).abs().mean() for each in (found, logits(whole(folder))))
+    ours, usual = (
+        (torch.tensor(each) - exact).abs().mean() for each in (found, logits(whole(folder)))
+    )
     assert ours < 1.5 * usual
 
 

@@ -38,7 +38,7 @@ def import_transformers(op: str) -> Any:
 
 
 def find_checkpoint_file(name_or_folder: str, file_name: str, revision: str | None) -> str | None:
-    """The file's path, after a download if need be. None if the checkpoint has no such file."""
+    """As `cached_file`, but None if the checkpoint has no such file."""
     from transformers.utils import cached_file
 
     return cached_file(

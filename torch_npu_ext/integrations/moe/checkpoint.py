@@ -114,7 +114,11 @@ class Checkpoint:
         return self._open_files[file_name]
 
     def _require(self, file_name: str) -> Path:
-        if (path := self._find(file_name)) is None:
+        from transformers.utils import cached_file
+
+        if not os.path.isdir(self.name):  # Its errors tell a wrong name from a failed download.
+            return Path(cached_file(self.name, file_name, revision=self._revision))
+        if not (path := Path(self.name, file_name)).is_file():
             raise FileNotFoundError(f"split_moe: {self.name} lacks the file {file_name}.")
         return path
 

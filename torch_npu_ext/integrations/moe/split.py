@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_npu_ext.afd import AttentionWorker, Config, FfnWorker
+from torch_npu_ext.afd_runtime.npu.cards import chosen_card
 from torch_npu_ext.afd_runtime.transport.meeting import Meeting
 from torch_npu_ext.afd_runtime.transport.opening import device_type
 from torch_npu_ext.compat.transformers import import_transformers
@@ -62,25 +63,26 @@ def split_moe(
     checkpoint: Checkpoint
     blueprint: Blueprint
     config: Config
+    place: torch.device
     model: Any
 
     def plan() -> dict[str, str]:
-        nonlocal checkpoint, blueprint, config
+        nonlocal checkpoint, blueprint, config, place
         import_transformers("split_moe")
         is_on_npu = device_type("split_moe", device) == "npu"
+        place = chosen_card("split_moe", device) if is_on_npu else torch.device("cpu")
         ranks = _attention_ranks(attention_ranks, meeting.world_size)
         checkpoint = Checkpoint(name_or_folder, revision)
         blueprint = Blueprint(checkpoint, dtype)
         config = _config(blueprint, ranks, meeting.world_size - ranks, batch_size, micro_batches)
         # The workers check this too, but only after minutes of loading.
-        if is_on_npu and (broken := config.check_npu()):
+        if is_on_npu and (broken := config.check_npu(place)):
             raise ValueError(f"split_moe: the model does not fit the NPU: {'; '.join(broken)}.")
         settings = {"model_type": blueprint.model.config.model_type, **vars(config)}
         return {name: str(value) for name, value in (settings | {"dtype": blueprint.dtype}).items()}
 
     def load() -> None:
         nonlocal model
-        place = torch.device(device)
         if own := config.experts_of(meeting.rank):
             model = OwnExperts(checkpoint, blueprint, own, place)
         else:
@@ -90,7 +92,7 @@ def split_moe(
 
     meeting.agree(plan)
     meeting.run(load)
-    placed: dict[str, Any] = {"device": device, "transport": transport}
+    placed: dict[str, Any] = {"device": place, "transport": transport}
     worker: AttentionWorker | FfnWorker
     if is_attention := meeting.rank < config.attention_ranks:
         worker = AttentionWorker(config, process_group, timeout_s=timeout_s, **placed)
