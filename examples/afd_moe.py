@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 # This comes first: where torch_npu is installed but CANN is not, a plain `import torch` fails.
 import torch_npu_ext as ext
+from torch_npu_ext import sim
 
 # isort: split
 import torch
@@ -151,7 +152,8 @@ def main(scratch):
     for number in range(len(prompts)):
         print(f"prompt {number}: {show(answers[number])}")
     longest_s = max(seconds for _, seconds, _ in reports)
-    print(f"{sum(map(len, answers.values())) / longest_s:.1f} tokens/s")
+    caveat = ", simulated, so that means nothing" if sim.is_enabled() else ""
+    print(f"{sum(map(len, answers.values())) / longest_s:.1f} tokens/s{caveat}")
     if not options.no_check:
         whole = transformers.AutoModelForCausalLM.from_pretrained(name)
         check(whole, prompts, answers, options.new_tokens, part.config.dtype)

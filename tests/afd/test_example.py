@@ -22,7 +22,7 @@ EXAMPLE = ROOT / "examples" / "afd_moe.py"
 def assert_serves_the_default_model(printed):
     holds = re.findall(r"rank \d: (\w+), ([\d,]+) weights, waited [\d.]+ of [\d.]+ s", printed)
     assert holds == [*[("attention", "2,063,936")] * 2, *[("experts", "2,952,192")] * 2]
-    assert re.search(r"tokens/s\nThe single-process model generates the same tokens\.\n", printed)
+    assert re.search(r"tokens/s.*\nThe single-process model generates the same tokens\.\n", printed)
 
 
 @pytest.mark.processes
