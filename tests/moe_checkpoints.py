@@ -1,9 +1,12 @@
 """Small random MoE checkpoints as users have them, and what transformers makes of them."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
+from afd_harness import GIVE_UP_S
 from safetensors.torch import load_file, save_file
 
 NEW_TOKENS = 5
@@ -62,6 +65,17 @@ def generated(model, prompt):
     tokens = torch.tensor([prompt], device=model.device)
     result = model.generate(tokens, max_new_tokens=NEW_TOKENS, do_sample=False)
     return result[0, len(prompt) :].tolist()
+
+
+def generated_after_two_sends(part, start_experts):
+    """Whether each of two threads sent a micro-batch before any was answered, and the tokens."""
+    sent, submit = threading.Semaphore(0), part.worker.submit
+    part.worker.submit = lambda *batch: (submit(*batch), sent.release())[0]
+    with ThreadPoolExecutor(2) as threads:
+        answers = threads.map(lambda prompt: generated(part.model, prompt), PROMPTS)
+        were_sent = [sent.acquire(timeout=GIVE_UP_S / 4) for _ in range(2)]
+        start_experts()
+        return were_sent, list(answers)
 
 
 def generated_in_a_batch(model):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import pytest
 import safetensors
 import torch
 import transformers
-from afd_harness import GIVE_UP_S
 from afd_ranks import in_processes
 from moe_checkpoints import (
     FAMILIES,
@@ -20,6 +18,7 @@ from moe_checkpoints import (
     edit_json,
     edit_weights,
     generated,
+    generated_after_two_sends,
     generated_in_a_batch,
     save,
     whole,
@@ -65,6 +64,30 @@ def test_generate_batch_gives_the_tokens_of_generate(tmp_path, family):
     assert tokens == [all_tokens(whole(folder))]
 
 
+def test_several_threads_may_call_generate_batch(tmp_path):
+    pytest.importorskip("transformers", minversion="5.27")
+    folder = save(tmp_path, "olmoe")
+
+    def in_two_threads(model, rank):
+        with ThreadPoolExecutor(2) as threads:
+            return list(threads.map(generated_in_a_batch, [model] * 3))
+
+    assert on_attention_ranks(folder, in_two_threads) == [[all_tokens(whole(folder))] * 3]
+
+
+def test_generating_ends_when_the_ffn_rank_is_gone(tmp_path):
+    folder = save(tmp_path, "olmoe")
+
+    def rank_main(rank):
+        with ext.split_moe(folder) as part:
+            if part.is_attention:
+                with pytest.raises(RuntimeError, match="rank 1"):
+                    all_tokens(part.model)
+                return any(generated_in_a_batch(part.model))
+
+    assert in_processes(2, rank_main) == [False, None]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_logits_are_as_near_to_float64s_as_16_bits_allow(tmp_path, dtype):
     # With every expert chosen, no rounding can change the choice.
@@ -105,13 +128,7 @@ def test_one_thread_computes_and_sends_while_the_experts_have_anothers_tokens(tm
                 # So no result comes before both micro-batches have been sent.
                 torch.distributed.barrier()
                 return part.worker.serve()
-            sent, submit = threading.Semaphore(0), part.worker.submit
-            part.worker.submit = lambda *batch: (submit(*batch), sent.release())[0]
-            with ThreadPoolExecutor(2) as threads:
-                answers = threads.map(lambda prompt: generated(part.model, prompt), PROMPTS)
-                were_sent = [sent.acquire(timeout=GIVE_UP_S / 4) for _ in range(2)]
-                torch.distributed.barrier()
-                return were_sent, list(answers)
+            return generated_after_two_sends(part, torch.distributed.barrier)
 
     assert in_processes(2, rank_main)[0] == ([True, True], all_tokens(whole(folder)))
 

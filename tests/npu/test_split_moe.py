@@ -4,8 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from moe_checkpoints import FAMILIES, PROMPTS, generated, generated_in_a_batch, save, whole
-from npu_server import on_server
+from moe_checkpoints import (
+    FAMILIES,
+    PROMPTS,
+    generated,
+    generated_after_two_sends,
+    generated_in_a_batch,
+    save,
+    whole,
+)
+from npu_server import meet, on_server
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
@@ -51,6 +59,19 @@ def test_generate_batch_works_on_every_card(tmp_path):
         3, serve_each, folders, generated_in_a_batch, {"attention_ranks": 2}
     )
     assert first == second == expected_from(folders)
+
+
+def serve_late(rank, folder):
+    with ext.split_moe(folder, device="npu", batch_size=32) as part:
+        if part.is_attention:
+            return generated_after_two_sends(part, lambda: meet("sent"))
+        meet("sent")
+        return part.worker.serve()
+
+
+def test_two_threads_have_their_micro_batches_under_way_together(tmp_path):
+    folder = save(tmp_path, "olmoe", **WIDE)
+    assert on_server(2, serve_late, folder)[0] == ([True, True], *expected_from([folder]))
 
 
 def logits(model):
