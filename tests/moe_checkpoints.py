@@ -61,10 +61,15 @@ def whole(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
 
 
-def generated(model, prompt):
+def generated(model, prompt, **options):
     tokens = torch.tensor([prompt], device=model.device)
-    result = model.generate(tokens, max_new_tokens=NEW_TOKENS, do_sample=False)
+    result = model.generate(tokens, max_new_tokens=NEW_TOKENS, do_sample=False, **options)
     return result[0, len(prompt) :].tolist()
+
+
+def generated_in_graphs(model, backend):
+    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    return generated(model, PROMPTS[0], cache_implementation="static", disable_compile=True)
 
 
 def generated_after_two_sends(part, start_experts):

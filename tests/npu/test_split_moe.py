@@ -1,6 +1,7 @@
 """split_moe on the simulated server, against the model that transformers runs on the CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from moe_checkpoints import (
     generated,
     generated_after_two_sends,
     generated_in_a_batch,
+    generated_in_graphs,
     save,
     whole,
 )
@@ -72,6 +74,19 @@ def serve_late(rank, folder):
 def test_two_threads_have_their_micro_batches_under_way_together(tmp_path):
     folder = save(tmp_path, "olmoe", **WIDE)
     assert on_server(2, serve_late, folder)[0] == ([True, True], *expected_from([folder]))
+
+
+def serve_under_torchair(rank, folder):
+    ext.register_transformers()
+    with ext.split_moe(folder, device="npu", batch_size=16, attn_implementation="npu_ext") as part:
+        if part.is_attention:
+            return generated_in_graphs(part.model, import_module("torchair").get_npu_backend())
+        return part.worker.serve()
+
+
+def test_the_model_generates_under_torchair(tmp_path):
+    folder = save(tmp_path, "qwen2_moe", dtype=torch.float16, head_dim=32, **WIDE)
+    assert on_server(2, serve_under_torchair, folder)[0] == generated(whole(folder), PROMPTS[0])
 
 
 def logits(model):
