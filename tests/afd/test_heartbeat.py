@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import itertools
 import os
+import re
 import signal
 import socket
 import sys
@@ -41,6 +42,12 @@ def silence_of(rank):
 def signal_ranks(ranks, number, *chosen):
     for rank in chosen:
         os.kill(ranks.processes[rank].pid, number)
+
+
+def hold_the_gil_until_answered(connection):
+    with_the_gil, byte = ctypes.PyDLL(None), ctypes.create_string_buffer(1)
+    with_the_gil.write(connection.fileno(), byte, 1)
+    with_the_gil.read(connection.fileno(), byte, 1)
 
 
 def create_holder(windows):
@@ -246,9 +253,7 @@ def test_a_rank_that_held_the_gil_learns_why_a_peer_left_meanwhile(monkeypatch, 
         own = group.find_group(windows.name)
         if rank == 0:
             own.await_holders("test")  # so its link has started
-            with_the_gil, byte = ctypes.PyDLL(None), ctypes.create_string_buffer(1)
-            with_the_gil.write(holding.fileno(), byte, 1)
-            with_the_gil.read(holding.fileno(), byte, 1)
+            hold_the_gil_until_answered(holding)
             assert own.wait_for(lambda: own.failure, GIVE_UP_S)
             return own.failure
         create_holder(windows)
@@ -260,6 +265,25 @@ def test_a_rank_that_held_the_gil_learns_why_a_peer_left_meanwhile(monkeypatch, 
         ranks.result(1)
         released.send(b".")
         assert ranks.result(0) == message
+
+
+def test_a_rank_that_stood_still_says_so_if_a_peer_is_gone_without_a_word():
+    holding, ending = socket.socketpair()
+
+    def rank_main(rank):
+        sys.setswitchinterval(GIVE_UP_S)
+        with afd.open_windows(4096) as windows:
+            if rank:
+                ending.recv(1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            hold_the_gil(0.6 * TIMEOUT_S)
+            hold_the_gil_until_answered(holding)
+            return wait_in(windows)
+
+    with holding, ending, Processes(2, rank_main) as ranks:
+        ranks.processes[1].join(GIVE_UP_S)
+        ending.send(b".")
+        assert re.search(r"rank 0 stood still for \d+ s, and meanwhile rank 1 has", ranks.result(0))
 
 
 @pytest.mark.parametrize(("value", "threads"), [("", 2), ("1", 2), ("86400", 2), ("off", 0)])
