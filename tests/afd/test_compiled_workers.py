@@ -38,7 +38,7 @@ def served(config=CONFIG, experts=oracle.scaling_experts, compiler=None, **optio
         each.exception(GIVE_UP_S)
 
 
-@pytest.mark.long_with("dynamic")
+@pytest.mark.long_with("dynamic", "aot_eager")
 @in_modes(AOT, INDUCTOR, AOT_DYNAMIC, INDUCTOR_DYNAMIC)
 def test_micro_batches_overlap_in_one_graph_and_pass_between_graphs(mode):
     with served() as worker:

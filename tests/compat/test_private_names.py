@@ -127,6 +127,11 @@ def has_converter(name):
     return hasattr(getattr(torch.ops.aten.index_copy.default, name), "require_meta")
 
 
+def is_set_by_mark_static(name):
+    importlib.import_module("torch._dynamo").mark_static(tensor := torch.ones(2))
+    return getattr(tensor, name) == {0}
+
+
 HCCL = owner("torch_npu._C._distributed_c10d.ProcessGroupHCCL")
 # The names whose source does not show what they are looked up on.
 PROBES = {
@@ -139,6 +144,7 @@ PROBES = {
     "_dispatch_cache": lambda name: hasattr(torch.ops.higher_order.flex_attention, name),
     "_FrameAction": owner("torch._C._dynamo.eval_frame"),
     "_FrameExecStrategy": owner("torch._C._dynamo.eval_frame"),
+    "_dynamo_static_indices": is_set_by_mark_static,
     "_dynamo_marked_constant": lambda name: hasattr(
         torch.compiler.assume_constant_result(lambda: None), name
     ),

@@ -37,6 +37,7 @@ def in_graphs(rank, mode, config):
             serve(config, graph_experts(config, rank, "npu"), compiler=mode.compile_in_place)
         else:
             with afd.AttentionWorker(config, device="npu") as worker:
+                # The table of experts has 6 rows too, which must not fix the number of tokens.
                 sizes = [(6, 7, 8), (8, 6, 7) if mode.dynamic else (6, 7, 8)]
                 check_overlap(config, worker, mode, sizes)
     return dict(counted.launches), [Path(graph).read_text() for graph in graphs]
@@ -101,7 +102,7 @@ def serve_as_the_manual_does(config):
     identity = torch.eye(HIDDEN, dtype=config.dtype)
     weights = torch.stack([identity * oracle.expert_factor(*pair) for pair in pairs]).npu()
     manual = (ROOT / "docs" / "afd.md").read_text().partition("### In a graph")[2]
-    names = {module.__name__: module for module in (torch, torch_npu, torchair)}
+    names = {"torch": torch, "torch_npu": torch_npu, "torchair": torchair}
     names |= {"afd": afd, "config": config, "weights": weights}
     exec(manual.split("```python\n")[1].split("```")[0], names)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_npu_ext.afd import graph_ops
 from torch_npu_ext.afd.engine import Engine, Place, check_results
 from torch_npu_ext.afd.through_ops import OpsSender, OpsServer
+from torch_npu_ext.compat.frames import mark_static
 from torch_npu_ext.meta.afd.schedule_context import READY, RUN_FLAG
 from torch_npu_ext.ops.afd.schedulers import attention_worker_scheduler_, ffn_worker_scheduler_
 
@@ -21,6 +22,7 @@ class GraphSender(OpsSender):
         super().__init__(place)
         self._flags_by_token = self._flags.flatten(0, 1)
         self._all_tables = torch.stack(self._tables)  # so that the layer may be symbolic
+        mark_static(self._context, self._positions, self._flags_by_token, self._all_tables)
 
     def send_in_graph(self, x: Tensor, expert_ids: Tensor, layer: int, micro_batch: int) -> Tensor:
         """Returns the ids that are out of range, among zeros. If there is one, nothing is sent."""
@@ -61,6 +63,7 @@ class GraphServer(OpsServer):
         config, (sessions, tokens, slots, _) = self._layout.config, self._room
         self._counts_shape = [config.layers, len(config.experts_of(self._group.rank))]
         self._rows = torch.arange(sessions * tokens * slots, device=self._group.device)
+        mark_static(self._context, self._rows)
 
     def step(self, experts: Callable[..., Tensor]) -> None:
         """Takes what has arrived, and answers it. `experts` gets all the room, and the counts."""

@@ -1,4 +1,4 @@
-"""What a function can ask of Dynamo while Dynamo traces it. Importing this imports no Dynamo."""
+"""What code that Dynamo traces can ask of it. Importing this imports no Dynamo."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +17,12 @@ def outside_graph(reason: str, function: Callable[..., Result], *arguments: Any)
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg=reason)
     return function(*arguments)
+
+
+def mark_static(*tensors: Tensor) -> None:
+    """With `dynamic=True`, a size of theirs would be tied to any input that first had the same."""
+    for tensor in tensors:
+        tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
 
 
 def backend_name() -> str:
