@@ -58,7 +58,8 @@ class OpsExchange:
         """It answers one micro-batch, as identity experts would."""
         layout, group = self._layout, self.windows.name
         context = self._holder.get_schedule_context_tensor()
-        flags, results = tuple(layout.flags_shape), tuple(layout.results_shape)
+        flags = tuple(layout.flags_shape)
+        results = (*flags, layout.config.hidden_size)
         room, experts, dtype = (1, *results[1:]), layout.local_ids(FFN_RANK), layout.token_dtype
 
         def answer() -> None:
