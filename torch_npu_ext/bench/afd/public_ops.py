@@ -52,7 +52,7 @@ class OpsExchange:
                 context, weights, zero, hidden, token_dtype=dtype, need_schedule=1
             )[0]
 
-        return torch.compile(exchange, fullgraph=True, dynamic=False)
+        return _compiled(exchange)
 
     def ffn_side(self) -> Callable[[], None]:
         """It answers one micro-batch, as identity experts would."""
@@ -70,4 +70,10 @@ class OpsExchange:
                 rows, sessions, micro_batches, tokens, slots, count, group, 2, flags, results
             )
 
-        return torch.compile(answer, fullgraph=True, dynamic=False)
+        return _compiled(answer)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # An earlier batch size would make this one dynamic, and `dynamic=False` slows every call.
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True)
