@@ -22,6 +22,7 @@ from torch_npu_ext.compat.tracing import never_compiled
 
 Mod = Callable[..., Any]
 _VARIABLES_MODULE = "torch._dynamo.variables.higher_order_ops"
+_POSITION_TYPES = (torch.int32, torch.int64)
 
 
 class CallWithMods(HigherOrderOperator):
@@ -64,6 +65,19 @@ class _LookingUpByInts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _LookingUpBesideSlices(TorchFunctionMode):
+    """Gives Dynamo the type of `table[i, :4]`, for which torch would read `i` on the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, parts = args
+            tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+            are_positions = all(t.dim() == 0 and t.dtype in _POSITION_TYPES for t in tensors)
+            if tensors and are_positions and any(p is ... or isinstance(p, slice) for p in parts):
+                return table[tuple(0 if isinstance(p, torch.Tensor) else p for p in parts)].clone()
+        return func(*args, **(kwargs or {}))
+
+
 def _variable_class(variables: Any) -> type:
     class CallWithModsVariable(variables.FlexAttentionHigherOrderVariable):
         def create_wrapped_node(self, tx: Any, *args: Any) -> Any:
@@ -71,7 +85,8 @@ def _variable_class(variables: Any) -> type:
             # attributes were set before keep writing to the old one. The caller's later writes,
             # such as `self.step = 2` after the attention, would be lost.
             table = tx.output.side_effects
-            with _LookingUpByInts() if TORCH < (2, 11) else contextlib.nullcontext():
+            by_ints = _LookingUpByInts() if TORCH < (2, 11) else contextlib.nullcontext()
+            with by_ints, _LookingUpBesideSlices():
                 traced = super().create_wrapped_node(tx, *args)
             vars(table).update(vars(tx.output.side_effects))
             tx.output.side_effects = table

@@ -4,9 +4,13 @@ Only names from our own tables and numbers formatted here reach the source.
 
 A node is computed as rarely as its inputs allow: once per tile of keys if it depends on the key
 and the batch alone, once per query row if it does not depend on the key, and else for each pair.
+
+A mod with unrolled rows reads many values for each key. So it also keeps for a tile what depends
+on the key and the head, and sums the gradients of those values there.
 """
 
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from torch_npu_ext.mods.derivatives import ScoreGradient
 from torch_npu_ext.mods.graph import Node, Program, needed_for
@@ -61,7 +65,7 @@ def render_mod(
     gradient: ScoreGradient | None = None,
     extra_members: Sequence[str] = (),
 ) -> str:
-    renderer = _Renderer(program, gradient.nodes if gradient else mod.nodes)
+    renderer = _Renderer(program, gradient.nodes if gradient else mod.nodes, mod.has_rows)
     result_type = _VECTORS[mod.nodes[mod.result].dtype]
     outputs = [mod.result] if mod.fault is None else [mod.result, mod.fault]
     methods = [
@@ -78,8 +82,9 @@ def render_mod(
         methods += renderer.gradient_members(gradient)
     row = [
         "const Captures& c;",
-        "const Columns& columns;",
+        f"{'' if mod.has_rows else 'const '}Columns& columns;",
         "i64 batch, head, q_idx;",
+        *(["const bool has_columns = columns.move_to_head(head);"] if mod.has_rows else []),
         *renderer.row_members(),
         *methods,
     ]
@@ -87,7 +92,7 @@ def render_mod(
         f"static constexpr bool kCanFault = {'false' if mod.fault is None else 'true'};",
         f"static constexpr bool kIsAbsent = {'true' if mod.role == 'absent' else 'false'};",
         *extra_members,
-        renderer.columns_struct(),
+        renderer.head_columns_struct() if mod.has_rows else renderer.columns_struct(),
         _block("struct Row", row, ";"),
     ]
     return _block(f"struct {name}", members, ";")
@@ -99,7 +104,7 @@ def _block(head: str, lines: Iterable[str], tail: str = "") -> str:
 
 
 class _Renderer:
-    def __init__(self, program: Program, nodes: tuple[Node, ...]) -> None:
+    def __init__(self, program: Program, nodes: tuple[Node, ...], has_rows: bool) -> None:
         self._program = program
         self._nodes = nodes
         inputs: list[frozenset[str]] = []
@@ -107,53 +112,127 @@ class _Renderer:
             own = frozenset([node.op] if node.op in (*INDICES, *_PER_PAIR) else [])
             inputs.append(own.union(*(inputs[arg] for arg in node.args)))
         self._per_row = {n for n, used in enumerate(inputs) if not used & _PER_PAIR}
-        self._per_tile = {n for n, used in enumerate(inputs) if used - {"batch"} == {"kv_idx"}}
+        fixed = {"batch", "head"} if has_rows else {"batch"}
+        self._per_tile = {n for n, used in enumerate(inputs) if used - fixed == {"kv_idx"}}
+        self._by_head = {n for n, used in enumerate(inputs) if "head" in used}
+        self._has_rows = has_rows
+        self._summed_in_columns: list[int] = []  # the loads whose gradients are
         # What the code for pairs has asked of the other two levels so far.
         self._from_rows: set[int] = set()
         self._from_columns: set[int] = set()
 
-    def pair_statements(self, outputs: Sequence[int]) -> list[str]:
+    def pair_statements(
+        self, outputs: Sequence[int], uses: Sequence[tuple[int, str]] = ()
+    ) -> list[str]:
+        """Each of `uses` is a statement, which follows the node that it names at once.
+
+        The gradients of a row would otherwise all be alive together, and leave the registers.
+        """
         order = needed_for(self._nodes, outputs, known=self._per_row | self._per_tile)
         used = {*outputs, *(arg for n in order for arg in self._nodes[n].args)}
         self._from_rows |= used & self._per_row
         self._from_columns |= used & self._per_tile
-        fetched = [f"const auto n{n} = columns.c{n}[v];" for n in sorted(used & self._per_tile)]
-        return [*fetched, *self._statements(order)]
+        fetched = [f"const auto& n{n} = columns.at[v].c{n};" for n in sorted(used & self._per_tile)]
+        steps = sorted(
+            [*zip(order, self._statements(order), strict=True), *uses], key=itemgetter(0)
+        )
+        return [*fetched, *(statement for _, statement in steps)]
 
     def row_members(self) -> list[str]:
         return self._statements(needed_for(self._nodes, self._from_rows))
 
     def columns_struct(self) -> str:
         kept = sorted(self._from_columns)
-        order = needed_for(self._nodes, kept)
-        each_vector = self._statements([n for n in order if n in self._per_tile])
-        each_vector += [f"c{n}[v] = n{n};" for n in kept]
-        prepare = self._statements([n for n in order if n not in self._per_tile])
-        prepare.append(_block("for (int v = 0; v < kTileVectors; ++v)", each_vector))
-        members = [f"{self._type(n)} c{n}[kTileVectors];" for n in kept]
-        members.append(_block("void prepare(const Captures& c, i64 batch, i64 first_key)", prepare))
+        prepare = self._over_tile(kept, [f"at[v].c{n} = n{n};" for n in kept])
+        members = [
+            self._stored(kept),
+            _block("void prepare(const Captures& c, i64 batch, i64 first_key)", prepare),
+            "void flush() {}",
+        ]
         return _block("struct Columns", members, ";")
+
+    def head_columns_struct(self) -> str:
+        """The members that `HeadColumns` in mod_operations.h asks for."""
+        kept, summed = sorted(self._from_columns), self._summed_in_columns
+        indices = [arg for load in summed for arg in self._nodes[load].args]
+        order = needed_for(self._nodes, [*kept, *indices])
+        read = {arg for n in order if n in self._per_tile for arg in self._nodes[n].args}
+        # Heads that agree on these, as on `h // group`, share their columns.
+        deciding = sorted(read & self._by_head - self._per_tile)
+        differs = [
+            *self._statements(needed_for(self._nodes, deciding)),
+            "bool differs = false;",
+            *(f"differs |= replace(seen{n}, n{n});" for n in deciding),
+            "return differs;",
+        ]
+        fill = self._over_tile(kept, [f"at[v].c{n} = n{n};" for n in kept])
+        members = [
+            self._stored(kept, summed),
+            *(f"{self._type(n)} seen{n}{{}};" for n in deciding),
+            _block("INLINE bool head_differs(const Captures& c, i64 head)", differs),
+            _block("INLINE void fill(const Captures& c)", fill),
+        ]
+        if summed:
+            moves = [
+                "move_total({}, {}, at[v].total{});".format(*self._gradient_address(load), load)
+                for load in summed
+            ]
+            head = "NOINLINE void move_totals(const Captures& c, const CaptureGradients& gradients)"
+            members += [
+                "const CaptureGradients* owed_to = nullptr;",
+                "i64 copy;",
+                _block(head, self._over_tile(indices, moves)),
+                "void flush() { if (owed_to) move_totals(*captures, *owed_to); owed_to = {}; }",
+            ]
+        else:
+            members.append("void flush() {}")
+        return _block("struct Columns : HeadColumns<Columns, Captures>", members, ";")
+
+    def _stored(self, kept: Sequence[int], summed: Sequence[int] = ()) -> str:
+        """What one vector of keys needs lies together, so a row reads memory in order."""
+        fields = [f"{self._type(n)} c{n};" for n in kept]
+        fields += [f"{self._type(n)} total{n}{{}};" for n in summed]
+        return _block("struct", fields, " at[kTileVectors];")
+
+    def _over_tile(self, outputs: Sequence[int], uses: Sequence[str]) -> list[str]:
+        """Computes `outputs` for each vector of keys, and runs the statements `uses` on them."""
+        order = needed_for(self._nodes, outputs)
+        each_vector = [*self._statements([n for n in order if n in self._per_tile]), *uses]
+        return [
+            *self._statements([n for n in order if n not in self._per_tile]),
+            _block("for (int v = 0; v < kTileVectors; ++v)", each_vector),
+        ]
+
+    def _gradient_address(self, load: int) -> tuple[str, str]:
+        view = f"gradients.t{self._nodes[load].attr}"
+        base, offsets = self._address(view, self._nodes[load].args, first_dim=1)
+        return f"{base} + copy * {view}.stride[0]", offsets
 
     def gradient_members(self, gradient: ScoreGradient) -> list[str]:
         """`backward` for each vector of a row, then `finish`."""
         outputs = [gradient.score]
-        totals, each_vector, at_end = [], [], []
+        totals, uses, at_end = [], [], []
         for load, grad in gradient.loads:
-            node = self._nodes[load]
-            outputs += [grad, *node.args]
-            view = f"gradients.t{node.attr}"
-            base, offsets = self._address(view, node.args, first_dim=1)
-            base += f" + copy * {view}.stride[0]"
-            if offsets:
-                each_vector.append(f"scatter_add({base}, {offsets}, n{grad}, active);")
+            share = f"select(active, n{grad}, {self._type(grad)}{{}})"
+            base, offsets = self._gradient_address(load)
+            if self._has_rows and load in self._per_tile:
+                self._summed_in_columns.append(load)
+                use = f"columns.at[v].total{load} += {share};"
+            elif offsets:
+                outputs += self._nodes[load].args
+                use = f"scatter_add({base}, {offsets}, n{grad}, active);"
             else:
-                zero = f"{self._type(grad)}{{}}"
+                outputs += self._nodes[load].args
                 totals.append(f"{self._type(grad)} total{load}{{}};")
-                each_vector.append(f"total{load} += select(active, n{grad}, {zero});")
-                at_end.append(f"*({base}) += sum_of_lanes(total{load});")
+                use = f"total{load} += {share};"
+                at_end.append(f"add_lanes({base}, total{load});")
+            uses.append((max(grad, *self._nodes[load].args), use))
+            outputs.append(grad)
+        if self._summed_in_columns:
+            at_end.append("columns.owed_to = &gradients, columns.copy = copy;")
         target = "const CaptureGradients& gradients, i64 copy"
         inputs = "int v, RealV score, RealV grad, Bool active"
-        body = [*self.pair_statements(outputs), *each_vector, f"return n{gradient.score};"]
+        body = [*self.pair_statements(outputs, uses), f"return n{gradient.score};"]
         return [
             *totals,
             _block(

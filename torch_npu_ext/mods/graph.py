@@ -11,6 +11,7 @@ from torch_npu_ext.mods.operations import INDICES
 
 MAX_OPERATIONS = 2048
 MAX_TENSOR_RANK = 8
+MAX_ROW_SIZE = 128
 
 
 class Node(NamedTuple):

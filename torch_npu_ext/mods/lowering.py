@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch_npu_ext.compat.tracing import known_true
 from torch_npu_ext.mods.builder import Builder, Term
-from torch_npu_ext.mods.graph import Captures, Graph, Node, Program, dependencies
+from torch_npu_ext.mods.graph import MAX_ROW_SIZE, Captures, Graph, Node, Program, dependencies
 from torch_npu_ext.mods.operations import DIVISIONS, INDICES, INTEGERS
 
 
@@ -37,6 +37,7 @@ class LoweredMod:
     result: int
     fault: int | None
     checks: tuple[Check, ...]
+    has_rows: bool = False  # whether it reads a row that the recorder has unrolled
 
     @property
     def varies_with(self) -> frozenset[str]:
@@ -94,7 +95,15 @@ def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
     checks: list[Check] = []
     values: list[Term] = []
     unknown: list[Term | None] = []  # where each value depends on a failed check
+    positions = _row_positions(graph)
+    last_positions: dict[tuple[int, int], int] = {}  # by tensor and dimension
+    for node in graph:
+        for dim, arg in enumerate(node.args if node.op == "lookup" else ()):
+            if positions.get(arg, -1) > last_positions.get((node.attr, dim), -1):
+                last_positions[node.attr, dim] = positions[arg]
     for place, node in enumerate(graph):
+        if place in positions:
+            node = Node("constant", "int64", attr=positions[place])
         args = [values[arg] for arg in node.args]
         first_check = len(checks)
         op = node.op
@@ -104,6 +113,8 @@ def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
                 at
                 if (builder.nodes[at.position].op, node.attr, dim) in safe.lookups
                 or (role, place, dim) in safe.operands
+                else _safe_position(at, last_positions[node.attr, dim], node.attr, dim, checks)
+                if node.args[dim] in positions
                 else _safe_index(at, node.attr, dim, checks, clamps)
                 for dim, at in enumerate(args)
             ]
@@ -126,7 +137,31 @@ def _lower(role: str, graph: Graph, clamps: bool, safe: Safe) -> LoweredMod:
         # is no error.
         fault = _either(unknown[-1], fault & values[-1])
     position = None if fault is None else fault.position
-    return LoweredMod(role, tuple(builder.nodes), values[-1].position, position, tuple(checks))
+    nodes, distinct = tuple(builder.nodes), tuple(dict.fromkeys(checks))
+    return LoweredMod(role, nodes, values[-1].position, position, distinct, bool(last_positions))
+
+
+def _row_positions(graph: Graph) -> dict[int, int]:
+    """The value of each node that the recorder wrote for a position in an unrolled row."""
+    sources = {
+        place: graph[node.args[0]]
+        for place, node in enumerate(graph)
+        if node.op == "cast" and node.dtype == "int64"
+    }
+    return {
+        place: int(source.attr)
+        for place, source in sources.items()
+        if source.op == "constant"
+        and type(source.attr) is float
+        and source.attr in range(MAX_ROW_SIZE)
+    }
+
+
+def _safe_position(position: Term, last: int, tensor: int, dim: int, checks: list[Check]) -> Term:
+    """One check serves a whole row. It fails only if the op is given a shorter tensor."""
+    failed = position.builder.add("size", "int64", attr=(tensor, dim)).apply("le", last)
+    checks.append(Check(failed.position, position.like(last).position, tensor, dim))
+    return position.like(0).where(failed, position)
 
 
 def _is_nonzero(divisor: Term, safe: Safe) -> bool:

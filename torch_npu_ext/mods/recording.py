@@ -40,6 +40,10 @@ class OutsideClosedSet(Exception):
     """The mod does something that a graph cannot hold. The message names it."""
 
 
+class NotAScalar(OutsideClosedSet):
+    """An operand has dimensions. Operations that can unroll a row catch this."""
+
+
 class Recording:
     """The graph of one mod as it grows. The mods of one call share their captures."""
 
@@ -53,6 +57,7 @@ class Recording:
         self.floats: list[float]
         self.tensors, self.ints, self.floats = captures  # type: ignore[assignment]
         self.tracks_gradients = torch.is_grad_enabled()
+        self._row_positions: tuple[int, ...] = ()  # the nodes of 0, 1, 2 and so on
 
     def indices(self) -> list["Traced"]:
         return [Traced(self, node, torch.int64) for node in range(len(INDICES))]
@@ -61,7 +66,9 @@ class Recording:
         self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: Any = None
     ) -> "Traced":
         nodes = self.nodes
-        if len(nodes) == MAX_OPERATIONS:
+        if len(nodes) >= MAX_OPERATIONS:
+            if self._row_positions:
+                raise OutsideClosedSet(f"rows that unroll to more than {MAX_OPERATIONS} operations")
             raise ValueError(
                 f"flex_attention: {self.role} has more than {MAX_OPERATIONS} operations, which is "
                 "the limit. Compute the repeated part beforehand and look it up in a tensor."
@@ -125,15 +132,16 @@ class Recording:
             return value
         if isinstance(value, torch.SymBool):
             return bool(value)
-        if type(value) is Slice:
-            raise OutsideClosedSet(f"arithmetic on a slice of shape {tuple(value.shape)}")
+        if type(value) is Slice or type(value) is Row:
+            raise NotAScalar(f"a slice of shape {tuple(value.shape)} in place of a scalar")
         if not isinstance(value, Tensor):
             raise OutsideClosedSet(f"an operand of type {type(value).__name__}")
         if value.numel() != 1:
-            raise OutsideClosedSet(f"arithmetic on a whole tensor of shape {tuple(value.shape)}")
+            raise NotAScalar(f"a whole tensor of shape {tuple(value.shape)} in place of a scalar")
         return self.index(value, [0] * value.dim())
 
     def index(self, tensor: Tensor, indices: Sequence[Any]) -> "Traced | Slice":
+        """An index of None leaves its dimension, as do those that are missing at the end."""
         if tensor.dtype not in GRAPH_TYPES or tensor.dim() > MAX_TENSOR_RANK:
             raise OutsideClosedSet(f"a captured {tensor.dim()}-dim tensor of {tensor.dtype}")
         if len(indices) > tensor.dim():
@@ -142,13 +150,35 @@ class Recording:
                 f"shape {tuple(tensor.shape)}. Use at most {tensor.dim()}."
             )
         if len(indices) < tensor.dim():
-            return Slice(self, tensor, tuple(indices))
-        args = tuple(self._position(index) for index in indices)
-        slot = next((n for n, known in enumerate(self.tensors) if known is tensor), None)
-        if slot is None:
-            slot = len(self.tensors)
-            self.tensors.append(tensor)
-        return self.emit("lookup", tensor.dtype, args, slot)
+            return Slice(self, tensor, indices)
+        for index in indices:
+            if index is None:
+                return Slice(self, tensor, indices)
+        args = tuple([self._position(index) for index in indices])
+        return self.emit("lookup", tensor.dtype, args, self._slot(tensor))
+
+    def elements(self, row: "Slice", size: int) -> list["Traced"]:
+        """A lookup for each position along the one dimension that `row` has left."""
+        while (position := len(self._row_positions)) < size:
+            # Unlike a captured int, a constant is known to the passes. The stored format has
+            # none for integers above 1, so it is a float's conversion, which `lowering` folds.
+            self.nodes.append(("constant", "float32", (), float(position)))
+            self._row_positions += (len(self.nodes),)
+            self.emit("cast", torch.int64, (len(self.nodes) - 1,))
+        args = [None if index is None else self._position(index) for index in row.indices]
+        dim, slot = args.index(None), self._slot(row.tensor)
+        before, after = args[:dim], args[dim + 1 :]
+        return [
+            self.emit("lookup", row.dtype, (*before, position, *after), slot)  # type: ignore[arg-type]
+            for position in self._row_positions[:size]
+        ]
+
+    def _slot(self, tensor: Tensor) -> int:
+        for slot, known in enumerate(self.tensors):
+            if known is tensor:
+                return slot
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
 
     def _position(self, index: Any) -> int:
         index = self.scalar(index)
@@ -261,10 +291,8 @@ class StandIn:
             raise TypeError(f"flex_attention: {self.recording.role} iterates over a 0-dim tensor.")
         return (self[position] for position in range(self.shape[0]))  # type: ignore[index]
 
-    def __matmul__(self, other: Any) -> NoReturn:
-        raise OutsideClosedSet("a matrix product")
-
-    __rmatmul__ = __matmul__
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise OutsideClosedSet("an assignment to an element")
 
     def item(self) -> NoReturn:
         raise python_branch_error(self.recording.role)
@@ -287,16 +315,46 @@ class Traced(StandIn):
 
 
 class Slice(StandIn):
-    """A captured tensor with its leading indices chosen, as in `table[b]` of `table[b][i]`."""
+    """A captured tensor with some indices chosen, as in `table[b]` of `table[b][i]`.
 
-    __slots__ = ("indices", "shape", "tensor")
+    `indices` has an entry for each dimension of the tensor, which is None if it is left.
+    """
 
-    def __init__(self, recording: Recording, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+    __slots__ = ("indices", "tensor")
+
+    def __init__(self, recording: Recording, tensor: Tensor, indices: Sequence[Any]) -> None:
         self.recording = recording
         self.dtype = tensor.dtype
-        self.tensor = tensor
-        self.indices = tuple(i.clone() if type(i) is Traced else i for i in indices)
-        self.shape = tensor.shape[len(indices) :]
+        # The lookups come later, perhaps after the torch.no_grad() has ended.
+        is_cut = recording.tracks_gradients and not torch.is_grad_enabled()
+        self.tensor = tensor.detach() if is_cut else tensor
+        self.indices = [i.clone() if type(i) is Traced else i for i in indices]
+        self.indices += [None] * (tensor.dim() - len(indices))
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        sizes = zip(self.tensor.shape, self.indices, strict=True)
+        return torch.Size([size for size, index in sizes if index is None])
+
+    def placed(self, parts: Sequence[Any]) -> list[Any]:
+        """`indices`, with `parts` in the first dimensions that are left. Any spare ones follow."""
+        rest = iter(parts)
+        return [*[next(rest, None) if index is None else index for index in self.indices], *rest]
+
+
+class Row(StandIn):
+    """A 1-D value, as its scalars. They all have one dtype, and there is at least one."""
+
+    __slots__ = ("elements", "shape")
+
+    def __init__(self, elements: list[Traced]) -> None:
+        self.recording = elements[0].recording
+        self.dtype = elements[0].dtype
+        self.elements = elements
+        self.shape = torch.Size([len(elements)])
+
+    def clone(self) -> "Row":
+        return Row([element.clone() for element in self.elements])
 
 
 class _RefusingRandomness(TorchFunctionMode):

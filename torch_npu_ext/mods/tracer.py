@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from torch_npu_ext.mods import vocabulary  # noqa: F401  (fills the tables of `recording`)
+from torch_npu_ext.mods import reductions, rows, vocabulary  # noqa: F401  (they fill the tables)
 from torch_npu_ext.mods.graph import Captures, Graph, Node, Program, TensorType, pruned
 from torch_npu_ext.mods.operations import DTYPE_NAMES
 from torch_npu_ext.mods.recording import (
     NodeFields,
     OutsideClosedSet,
     Recording,
+    Row,
     Slice,
     Traced,
     promoted_dtype,
@@ -49,9 +50,9 @@ def _record(mod: Mod, recording: Recording, dtype: torch.dtype) -> _Recorded:
         inputs.insert(0, recording.emit("score", dtype))
     try:
         result = _checked_result(run_mod(mod, inputs), recording, dtype)
+        position = recording.operand(result, dtype)
     except OutsideClosedSet as outside:
         raise OutsideClosedSet(f"{recording.role} uses {outside}") from None
-    position = recording.operand(result, dtype)
     return tuple(recording.nodes), position
 
 
@@ -59,8 +60,11 @@ def _checked_result(result: Any, recording: Recording, dtype: torch.dtype) -> An
     if type(result) is Traced and result.dtype is dtype:
         return result
     wanted = "one bool, such as q_idx >= kv_idx" if dtype is torch.bool else "the new score"
+    has_dimensions = type(result) is Slice or type(result) is Row
+    if has_dimensions and all(size == 1 for size in result.shape):
+        result = rows.unrolled(recording, result).elements[0]
     if type(result) is not Traced:
-        if type(result) is Slice or (isinstance(result, torch.Tensor) and result.numel() != 1):
+        if has_dimensions or (isinstance(result, torch.Tensor) and result.numel() != 1):
             raise ValueError(
                 f"flex_attention: {recording.role} returned a tensor of shape "
                 f"{tuple(result.shape)}. Return {wanted}."

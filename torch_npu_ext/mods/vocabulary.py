@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_npu_ext.mods import rows
 from torch_npu_ext.mods.operations import (
     COMPARISONS,
     FLOAT_FUNCTIONS,
@@ -21,8 +22,10 @@ from torch_npu_ext.mods.recording import (
     GRAPH_TYPES,
     MEANING_OF_FUNCTION,
     MEANING_OF_NAME,
+    NotAScalar,
     OutsideClosedSet,
     Recording,
+    Row,
     Slice,
     StandIn,
     Traced,
@@ -55,17 +58,21 @@ def means(*names: str) -> Callable[[Meaning], Meaning]:
     return register
 
 
-def _recording_of(values: tuple[Any, ...]) -> Recording:
+def recording_of(values: tuple[Any, ...]) -> Recording:
     for value in values:
-        if type(value) is Traced or type(value) is Slice:
+        if type(value) is Traced or type(value) is Slice or type(value) is Row:
             return value.recording
     raise OutsideClosedSet("an index or the score in a place that takes a constant")
 
 
 def apply(op: str, *values: Any) -> Any:
     """Records one pointwise operation, with torch's type promotion."""
-    recording = _recording_of(values)
-    scalars = [value if type(value) is Traced else recording.scalar(value) for value in values]
+    recording = recording_of(values)
+    try:
+        scalars = [value if type(value) is Traced else recording.scalar(value) for value in values]
+    except NotAScalar:
+        operands = _beside_rows(recording, values, floats_only="int32" not in POINTWISE[op].dtypes)
+        return rows.mapped(functools.partial(apply, op), *operands)
     if op in COMPARISONS and type(scalars[0]) is type(scalars[1]) is Traced:
         scalars = _as_compared(*scalars)
     dtype = promoted_dtype(scalars)
@@ -93,6 +100,24 @@ def apply(op: str, *values: Any) -> Any:
     if rounds:
         return recording.emit(_ROUNDING_TO[dtype], dtype, (result.node,))
     return _wrapped(result) if dtype in _SHORT_INTEGERS else result
+
+
+def _beside_rows(recording: Recording, values: Any, floats_only: bool = False) -> list[Any]:
+    """The operands as rows and scalars of the dtype that torch computes in."""
+    operands = [rows.unrolled(recording, value) for value in values]
+    dtype = rows.common_dtype(operands)
+    if floats_only and not dtype.is_floating_point:
+        dtype = torch.get_default_dtype()
+    return [rows.mapped(lambda x: promoted(x, dtype, recording), value) for value in operands]
+
+
+def promoted(value: Any, dtype: torch.dtype, recording: Recording) -> Any:
+    """A scalar in `dtype`. Unlike a conversion, this leaves 16-bit floats unrounded."""
+    if type(value) is Traced and value.dtype is dtype:
+        return value
+    if dtype in _SHORT_INTEGERS:
+        return _converted(value, dtype, recording)
+    return Traced(recording, recording.operand(value, dtype), dtype)
 
 
 def _as_compared(left: Traced, right: Traced) -> list[Any]:
@@ -155,13 +180,18 @@ def _swapped(meaning: Meaning) -> Meaning:
 def _operator(dunder: str, meaning: Meaning, *names: str) -> None:
     means(f"__{dunder}__", *names)(meaning)
     means(f"__r{dunder}__")(_swapped(meaning))
-    setattr(Traced, f"__i{dunder}__", lambda input, other: _overwrite(input, meaning(input, other)))
+    setattr(
+        StandIn, f"__i{dunder}__", lambda input, other: _overwrite(input, meaning(input, other))
+    )
 
 
-def _overwrite(target: Any, result: Traced) -> Traced:
+def _overwrite(target: Any, result: Any) -> Any:
     """As on a tensor, every alias of `target` sees the new value."""
-    if type(target) is not Traced:
-        raise OutsideClosedSet("an in-place change of a captured tensor")
+    if type(target) is not Traced or type(result) is not Traced:
+        if type(target) is not Row or target.shape != result.shape:
+            raise OutsideClosedSet("an in-place change of a captured tensor, or of a shape")
+        changed = rows.mapped(_overwrite, target, result)
+        return target if changed.dtype is target.dtype else changed
     if not torch.can_cast(result.dtype, target.dtype):
         return result  # torch refuses `i /= 2`, but what it means is plain
     target.node = _to(result, target.dtype).node
@@ -206,7 +236,7 @@ means("atan2", "arctan2")(_binary("atan2"))
 means("__neg__", "neg", "negative")(_unary("neg"))
 means("__abs__", "abs", "absolute")(_unary("abs"))
 means("__pos__", "positive", "contiguous")(lambda input: input)
-means("clone")(lambda input: input.clone() if type(input) is Traced else input)
+means("clone")(lambda input: input.clone() if type(input) in (Traced, Row) else input)
 means("square")(lambda input: input * input)
 means("reciprocal")(lambda input: 1.0 / input)
 means("rsqrt")(lambda input: 1.0 / input.sqrt())
@@ -268,8 +298,12 @@ means("max")(_extremum("maximum"))
 
 @means("where")
 def where(condition: Any, input: Any, other: Any) -> Any:
-    recording = _recording_of((condition, input, other))
-    condition, *branches = (recording.scalar(value) for value in (condition, input, other))
+    recording = recording_of((condition, input, other))
+    try:
+        condition, *branches = (recording.scalar(value) for value in (condition, input, other))
+    except NotAScalar:
+        condition = rows.unrolled(recording, condition)
+        return rows.mapped(where, condition, *_beside_rows(recording, (input, other)))
     if promoted_dtype([condition]) is not torch.bool:
         raise TypeError(
             f"flex_attention: {recording.role} gives torch.where a condition of "
@@ -382,6 +416,9 @@ def _converted(value: Any, dtype: Any, recording: Recording) -> Any:
     dtype = _PYTHON_TYPES.get(dtype, dtype)
     if dtype not in GRAPH_TYPES:
         raise OutsideClosedSet(f"a conversion to {dtype}")
+    if type(value) is Slice or type(value) is Row:
+        row = rows.unrolled(recording, value)
+        return rows.mapped(lambda element: _converted(element, dtype, recording), row)
     result = Traced(recording, recording.operand(value, dtype), dtype)
     if dtype in _ROUNDING_TO:
         return recording.emit(_ROUNDING_TO[dtype], dtype, (result.node,))
@@ -416,13 +453,14 @@ for _name in ("bool", "short", "int", "long", "half", "bfloat16", "float", "doub
 
 
 def _filled(input: Any, value: Any, dtype: torch.dtype | None) -> Any:
-    recording = _recording_of((input,))
+    recording = recording_of((input,))
     return _converted(value, dtype or input.dtype, recording)
 
 
 @means("full_like")
 def _full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
-    return _filled(_recording_of((input,)).scalar(input), fill_value, dtype)
+    input = rows.unrolled(recording_of((input,)), input)
+    return rows.mapped(lambda element: _filled(element, fill_value, dtype), input)
 
 
 @means("new_full")
@@ -459,12 +497,17 @@ _constant_makers("zeros", False)
 @means("__getitem__")
 def lookup(source: Any, index: Any) -> Any:
     indices = index if type(index) is tuple else (index,)
-    recording = _recording_of((source, *indices))
+    recording = recording_of((source, *indices))
+    is_plain = type(source) is not Row
     for part in indices:
-        if part is None or part is Ellipsis or isinstance(part, (slice, list)):
+        if type(part) is slice or part is Ellipsis:
+            is_plain = False
+        elif part is None or (type(part) is not Traced and isinstance(part, list)):
             raise OutsideClosedSet(f"indexing with {type(part).__name__}")
+    if not is_plain:
+        return rows.indexed(recording, source, indices)
     if type(source) is Slice:
-        return recording.index(source.tensor, (*source.indices, *indices))
+        return recording.index(source.tensor, source.placed(indices))
     if type(source) is Traced:
         raise OutsideClosedSet("indexing a scalar")
     return recording.index(source, indices)

@@ -66,6 +66,7 @@ class BackwardWorker {
             if ((was_visible || query == 0) && is_interrupted(call_.runtime)) return;
           }
         }
+        columns_.flush();
       }
       write_tile(call_.grad_key, kv_batch, grad_keys_, depth_);
       write_tile(call_.grad_value, kv_batch, grad_values_, width_);

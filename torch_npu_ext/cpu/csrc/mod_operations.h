@@ -172,3 +172,45 @@ MOD_INLINE void scatter_add(double* base, Offsets offsets, V values, Bool active
   values = select(active, values, V{});
   UNROLL for (int lane = 0; lane < kLanes; ++lane) base[offsets[lane]] += values[lane];
 }
+
+template <class V> MOD_INLINE void add_lanes(double* to, V values) { *to += sum_of_lanes(values); }
+
+// Rows.
+
+template <class Offsets, class V> NOINLINE void move_total(double* base, Offsets offsets, V& total) {
+  scatter_add(base, offsets, total, ~Bool{});
+  total = V{};
+}
+
+// For a value that is the same in all lanes. Returns whether it has changed, down to a zero's sign.
+template <class V> INLINE bool replace(V& kept, V value) {
+  const bool changes = ((Bits<V>)kept)[0] != ((Bits<V>)value)[0];
+  kept = value;
+  return changes;
+}
+
+// The values of a tile that may also depend on the head. They are computed when a row asks for them.
+// `Columns` has `fill`, which does so, `head_differs`, which says whether a head needs other values
+// than the one before, and `flush`, which hands over the gradients that were summed for the values.
+template <class Columns, class Captures> struct HeadColumns {
+  const Captures* captures;
+  i64 batch, first_key, head;  // The head is -1 until the first row.
+
+  // Backward flushes before it comes here.
+  void prepare(const Captures& c, i64 new_batch, i64 new_first_key) {
+    captures = &c, batch = new_batch, first_key = new_first_key, head = -1;
+  }
+
+  INLINE bool move_to_head(i64 new_head) {
+    if (new_head != head) change_head(new_head);
+    return true;
+  }
+
+  NOINLINE void change_head(i64 new_head) {
+    Columns& columns = static_cast<Columns&>(*this);
+    const bool is_stale = columns.head_differs(*captures, new_head) || head < 0;
+    if (is_stale) columns.flush();
+    head = new_head;
+    if (is_stale) columns.fill(*captures);
+  }
+};
