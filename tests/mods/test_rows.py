@@ -109,6 +109,17 @@ def test_the_rotary_mod_in_varlen_attn(mode):
     varlen_oracle.check(attend, batch, learned, score_mod=rotary(*learned, 2))
 
 
+@in_modes(PORTABLE, NPU)
+def test_ordinary_ops_take_a_dot_product_in_as_many_steps_at_any_size(mode):
+    def steps(size):
+        qkv, learned = make_qkv(), ropes(1, 2, 1, 8, 8, size)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            mode.attention()(*qkv, rotary(*learned, 2)).sum().backward()
+        return sum(event.name in ("aten::index", "aten::mul") for event in profile.events())
+
+    assert 0 < steps(64) == steps(32)
+
+
 class Latent(torch.nn.Module):
     def forward(self, query, key, value, query_rope, key_rope):
         return ext.flex_attention(query, key, value, rotary(query_rope, key_rope, 2))

@@ -97,7 +97,8 @@ def _without_ellipsis(parts: Sequence[Any], rank: int) -> list[Any]:
 
 def _part_of_row(row: Row, parts: Sequence[Any]) -> Any:
     """It shares its elements with `row`, as a view would."""
-    part, size = parts[0] if parts else slice(None), len(row.elements)
+    part: Any = parts[0] if parts else slice(None)
+    size = len(row.elements)
     if type(part) in (int, torch.SymInt) and -size <= part < size:
         return row.elements[part]
     if type(part) is slice and (part.step is None or part.step > 0) and row.elements[part]:

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from torch_npu_ext.mods.graph import Captures, Node, needed_for
 from torch_npu_ext.mods.lowering import LoweredMod
-from torch_npu_ext.mods.operations import COMPARISONS, DTYPES, FLOAT_FUNCTIONS, INDICES, ROUNDINGS
+from torch_npu_ext.mods.operations import (
+    COMPARISONS,
+    DTYPES,
+    FLOAT_FUNCTIONS,
+    FLOATS,
+    INDICES,
+    ROUNDINGS,
+)
+from torch_npu_ext.mods.products import KEY_AXIS, QUERY_AXIS, Factor, Product, with_products
 
 
 def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
@@ -49,13 +57,35 @@ class TorchRenderer:
         self, nodes: tuple[Node, ...], outputs: Sequence[int], inputs: Mapping[str, Tensor]
     ) -> list[Tensor]:
         values: dict[int, Tensor] = {}
-        for position, last_used_here in _schedule(nodes, tuple(outputs)):
-            node = nodes[position]
-            args = [values[arg] for arg in node.args]
-            values[position] = inputs[node.op] if node.op in inputs else self._compute(node, args)
+        for position, node, last_used_here in _schedule(nodes, tuple(outputs), is_grid(inputs)):
+            if node.op in inputs:
+                values[position] = inputs[node.op]
+            elif node.op == "product":
+                values[position] = self._product(node.attr, values)
+            else:
+                values[position] = self._compute(node, [values[arg] for arg in node.args])
             for done in last_used_here:
                 del values[done]
         return [values[output] for output in outputs]
+
+    def row_indices(self, row: Factor, values: Mapping[int, Tensor]) -> list[Tensor]:
+        """They span `[B, H, queries, n]` or `[B, H, n, keys]`, and may have 1 for any but n."""
+        indices, size = [values[arg] for arg in row.unit.args], len(row.loads)
+        shape = (1, 1, 1, size) if row.axis == QUERY_AXIS else (1, 1, size, 1)
+        indices[row.dim] = self._arange(size).reshape(*shape) * indices[row.dim]
+        return indices
+
+    def row(self, row: Factor, values: Mapping[int, Tensor]) -> Tensor:
+        return self._compute(row.unit, self.row_indices(row, values))
+
+    def _product(self, product: Product, values: Mapping[int, Tensor]) -> Tensor:
+        left, right = (self.row(factor, values) for factor in product)
+        # GE's product does not broadcast.
+        planes = [b if _is_one(a) else a for a, b in zip(left.shape, right.shape[:2], strict=False)]
+        return left.expand(*planes, *left.shape[2:]) @ right.expand(*planes, *right.shape[2:])
+
+    def _arange(self, size: int) -> Tensor:
+        return torch.arange(size, device=self._device)
 
     def _compute(self, node: Node, args: list[Tensor]) -> Tensor:
         dtype = DTYPES[node.dtype]
@@ -116,6 +146,21 @@ class TorchRenderer:
         )
 
 
+def _is_one(size: Any) -> bool:
+    return type(size) is int and size == 1
+
+
+def is_grid(inputs: Mapping[str, Tensor]) -> bool:
+    """Whether only `q_idx` varies along the queries' axis, and only `kv_idx` along the keys'."""
+    return all(
+        name in inputs
+        and len(shape := inputs[name].shape) == 4
+        and (name == "q_idx" or _is_one(shape[QUERY_AXIS]))
+        and (name == "kv_idx" or _is_one(shape[KEY_AXIS]))
+        for name in INDICES
+    )
+
+
 def describe_position(position: Sequence[int]) -> str:
     return "b={}, h={}, q_idx={}, kv_idx={}".format(*position)
 
@@ -128,12 +173,17 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _schedule(nodes: tuple[Node, ...], outputs: tuple[int, ...]) -> list[tuple[int, list[int]]]:
-    """Each node to evaluate, with the values that can be freed after it."""
+def _schedule(
+    nodes: tuple[Node, ...], outputs: tuple[int, ...], on_grid: bool
+) -> list[tuple[int, Node, list[int]]]:
+    """Each node to evaluate, with its position and the values that can be freed after it."""
+    # A mask keeps its order of summation, so that all routes hide the same keys.
+    if on_grid and any(nodes[output].dtype in FLOATS for output in outputs):
+        nodes = with_products(nodes)
     order = needed_for(nodes, outputs)
     last_use = {arg: position for position in order for arg in nodes[position].args}
     freed: dict[int, list[int]] = {position: [] for position in order}
     for value, position in last_use.items():
         if value not in outputs:
             freed[position].append(value)
-    return list(freed.items())
+    return [(position, nodes[position], freed[position]) for position in order]

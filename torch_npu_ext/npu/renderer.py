@@ -45,6 +45,9 @@ class Renderer(TorchRenderer):
         number = self._number(node)
         return (number, number) if is_static(number) else ANY
 
+    def _arange(self, size: int) -> Array:
+        return self.target.arange(0, size)
+
     def _compute(self, node: Node, args: list[Array]) -> Array:
         target, dtype = self.target, DTYPES[node.dtype]
         if node.op == "load":

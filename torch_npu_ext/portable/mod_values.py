@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torch_npu_ext.mods.derivatives import ScoreGradient
 from torch_npu_ext.mods.lowering import LoweredMod
-from torch_npu_ext.mods.torch_renderer import TorchRenderer
+from torch_npu_ext.mods.products import QUERY_AXIS, FactorGradient, factor_gradients
+from torch_npu_ext.mods.torch_renderer import TorchRenderer, is_grid
 
 
 def evaluate_checked(
@@ -40,15 +41,39 @@ def through_score_mod(
     `origin` is an int64 zero with four dimensions. Where a weight is 0 the mod's derivative may
     be infinite, so only `active` pairs count.
     """
+    rows = factor_gradients(gradient) if is_grid(inputs) else ()
+    in_rows = {load for row in rows for load in row.own.loads}
+    loads = [(gradient.nodes[load], grad) for load, grad in gradient.loads if load not in in_rows]
     outputs = [gradient.score]
-    for load, grad in gradient.loads:
-        outputs += [grad, *gradient.nodes[load].args]
+    for node, grad in loads:
+        outputs += [grad, *node.args]
+    for row in rows:
+        outputs += [row.grad, *row.own.unit.args, *row.other.unit.args]
     values = dict(zip(outputs, renderer.evaluate(gradient.nodes, outputs, inputs), strict=True))
-    shares = []
-    for load, grad in gradient.loads:
-        node, offsets = gradient.nodes[load], origin
-        for index, size in zip(node.args, renderer.captures.tensors[node.attr].shape, strict=True):
-            offsets = offsets * size + values[index]
-        share = values[grad].where(active, 0.0).to(total_dtype).sum_to_size(offsets.shape)
-        shares.append((node.attr, offsets.flatten(), share.flatten()))
+
+    def share(slot: int, indices: list[Tensor], grad: Tensor) -> tuple[int, Tensor, Tensor]:
+        offsets = origin
+        for index, size in zip(indices, renderer.captures.tensors[slot].shape, strict=True):
+            offsets = offsets * size + index
+        return slot, offsets.flatten(), grad.to(total_dtype).sum_to_size(offsets.shape).flatten()
+
+    shares = [
+        share(node.attr, [values[index] for index in node.args], values[grad].where(active, 0.0))
+        for node, grad in loads
+    ]
+    for row in rows:
+        of_row = _through_product(renderer, row, values, active)
+        shares.append(share(row.own.unit.attr, renderer.row_indices(row.own, values), of_row))
     return values[gradient.score].where(active, 0.0), shares
+
+
+def _through_product(
+    renderer: TorchRenderer, row: FactorGradient, values: Mapping[int, Tensor], active: Tensor
+) -> Tensor:
+    grad, other = values[row.grad].where(active, 0.0), renderer.row(row.other, values)
+    # A row that only hidden pairs read may hold anything, and 0 times infinity is NaN.
+    other = other.where(other - other == 0, 0.0)
+    (*planes, queries, keys), size = grad.shape, len(row.own.loads)
+    if row.own.axis == QUERY_AXIS:
+        return grad @ other.expand(*planes, size, keys).mT
+    return other.expand(*planes, queries, size).mT @ grad
