@@ -72,7 +72,7 @@ def test_a_tensor_that_a_python_mod_derives_is_not_kept_for_each_strip():
     code = """
 for length, samples in ((800, 5), (8000, 1)):
     qkv, codes = make_qkv(length, heads=1), torch.randn(length, 64)
-    score_mod = lambda s, b, h, i, j: s + codes.sin()[i] @ codes.cos()[j]
+    score_mod = lambda s, b, h, i, j: s + torch.einsum("d,d", codes.sin()[i], codes.cos()[j])
     near = lambda b, h, i, j: (i - j).abs() < 32
     print(peak_megabytes(lambda: ext.flex_attention(*qkv, score_mod, mask_mod=near), samples))
 """

@@ -75,7 +75,7 @@ class ReverseGradient(torch.autograd.Function):
 
 
 def latent(s, b, h, i, j):
-    return s + torch.dot(q_latent[b, h, i], k_latent[b, h // 2, j])
+    return s + torch.einsum("d,d", q_latent[b, h, i], k_latent[b, h // 2, j])
 
 
 def selected_tiles(b, h, i, j):
@@ -88,7 +88,7 @@ def selected_row(s, b, h, i, j):
 
 
 MODS = {
-    "dot": (latent, causal),
+    "einsum": (latent, causal),
     "any": (None, selected_tiles),
     "index_select": (selected_row, None),
     "custom_op": (lambda s, b, h, i, j: 2 * Tanh.apply(s / 2), None),
@@ -134,7 +134,7 @@ def test_an_autograd_function_is_noticed_however_little_it_does(apply, has_frame
 @pytest.mark.compiles
 def test_all_kinds_of_mod_at_once_with_dynamic_shapes():
     def score_mod(s, b, h, i, j):
-        for name in ("dot", "index_select", "custom_op", "own_backward"):
+        for name in ("einsum", "index_select", "custom_op", "own_backward"):
             s = MODS[name][0](s, b, h, i, j)
         return s
 
@@ -186,7 +186,9 @@ def test_16_bit_captures_are_computed_and_summed_in_float32():
     table, edges = torch.randn(2, 8).bfloat16().requires_grad_(), 2 ** torch.arange(7)
 
     def biased(table):
-        return lambda s, b, h, i, j: s + table[h, (abs(i - j) >= edges).sum()] * (1 + j / 300)
+        return lambda s, b, h, i, j: (
+            s + table[h, (abs(i - j) >= edges).cumsum(0)[-1]] * (1 + j / 300)
+        )
 
     qkv = make_qkv(600, grad=False)
     out, expected = (
@@ -237,7 +239,7 @@ def test_slices_and_new_axes_in_a_lookup():
 FUNCTION = "the autograd.Function Tanh" if TORCH < (2, 14) else "an autograd.Function"
 
 
-@pytest.mark.parametrize(("name", "named"), [("dot", "dot"), ("custom_op", FUNCTION)])
+@pytest.mark.parametrize(("name", "named"), [("einsum", "einsum"), ("custom_op", FUNCTION)])
 def test_one_warning_names_the_operation(name, named):
     qkv = make_qkv(heads=4)
     with warnings.catch_warnings(record=True) as caught:
@@ -270,7 +272,7 @@ def test_backward_sees_the_closure_as_it_was_in_forward():
     for weight, table in enumerate(tables, 1):
 
         def score_mod(s, b, h, i, j):
-            return s * weight + table[i].dot(table[j])  # noqa: B023
+            return s * weight + (table[i] * table[j]).prod()  # noqa: B023
 
         outs.append(ext.flex_attention(*qkv, score_mod))
         expected.append(reference(*qkv, score_mod)[0])
@@ -279,7 +281,7 @@ def test_backward_sees_the_closure_as_it_was_in_forward():
 
 def test_changing_a_capture_in_place_before_backward_is_refused():
     table = torch.randn(8, 3)
-    out = ext.flex_attention(*make_qkv(), lambda s, b, h, i, j: s + table[j].sum())
+    out = ext.flex_attention(*make_qkv(), lambda s, b, h, i, j: s + table[j].prod())
     table += 1
     with pytest.raises(RuntimeError, match="changed in place"):
         out.sum().backward()
@@ -291,7 +293,7 @@ def test_lookups_fault_only_at_visible_positions():
     short, qkv = torch.randn(5, 3), make_qkv()
 
     def score_mod(s, b, h, i, j):
-        return s + short[j].sum()
+        return s + short[j].prod()
 
     out = ext.flex_attention(*qkv, score_mod, mask_mod=lambda b, h, i, j: j < 5)
     assert_close(out, reference(qkv[0], qkv[1][:, :, :5], qkv[2][:, :, :5], score_mod)[0])
@@ -304,7 +306,7 @@ def test_lookups_fault_only_at_visible_positions():
 def test_a_mask_that_turns_on_a_bad_lookup_is_refused():
     short = torch.ones(5, 3)
     with pytest.raises(IndexError, match=r"mask_mod indexes past.*kv_idx=5"):
-        ext.flex_attention(*make_qkv(), mask_mod=lambda b, h, i, j: short[j].sum() < 0)
+        ext.flex_attention(*make_qkv(), mask_mod=lambda b, h, i, j: short[j].prod() < 0)
 
 
 def test_a_python_if_after_the_unknown_operation_points_to_where():
@@ -346,7 +348,7 @@ def test_torch_func_grad_and_vmap():
 
 
 def test_forcing_the_cpp_route_names_the_obstacle():
-    with pytest.raises(ValueError, match="'cpp', which cannot serve this call: score_mod uses dot"):
+    with pytest.raises(ValueError, match=r"'cpp', which cannot serve this call: .* uses einsum"):
         ext.flex_attention(*make_qkv(heads=4), latent, kernel_options={"route": "cpp"})
 
 

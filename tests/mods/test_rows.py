@@ -24,7 +24,10 @@ from oracle import over_all_pairs, reference
 from torch import linalg
 
 import torch_npu_ext as ext
+from torch_npu_ext.mods.lowering import lower
+from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.mods.tracer import trace
+from torch_npu_ext.npu import budget
 
 pytestmark = may_take_portable
 # A mod that fell back to Python would give the right values too.
@@ -118,6 +121,15 @@ def test_ordinary_ops_take_a_dot_product_in_as_many_steps_at_any_size(mode):
         return sum(event.name in ("aten::index", "aten::mul") for event in profile.events())
 
     assert 0 < steps(64) == steps(32)
+
+
+def test_the_memory_budget_counts_the_values_of_a_row_unless_it_is_in_a_product():
+    def bytes_per_pair(score_mod):
+        program = parse(trace(score_mod, None, torch.float32, x.device)[0])
+        return budget.bytes_per_pair(lower(program).score, (1, 2, LENGTH, LENGTH))
+
+    assert bytes_per_pair(lambda s, b, h, i, j: s + x[h, i] @ y[h, j]) == 2 * 4
+    assert bytes_per_pair(lambda s, b, h, i, j: s + (x[h, i] - y[h, j]).norm()) == 2 * 4 * 5
 
 
 class Latent(torch.nn.Module):

@@ -47,7 +47,7 @@ class AnyLength(Attention):
 
 class OutsideTheClosedSet(Attention):
     def score_mod(self, s, b, h, i, j):
-        return s + self.table.T[i].dot(self.table.T[j])
+        return s + torch.einsum("d,d", self.table.T[i], self.table.T[j])
 
     def expected(self, query, key, value):
         bias = self.table.T @ self.table

@@ -7,7 +7,8 @@ import functools
 from typing import NamedTuple
 
 from torch_npu_ext.mods.derivatives import ScoreGradient
-from torch_npu_ext.mods.graph import Node, dependencies
+from torch_npu_ext.mods.graph import Node, dependencies, needed_for
+from torch_npu_ext.mods.lowering import LoweredMod
 from torch_npu_ext.mods.operations import FLOATS
 
 QUERY_AXIS, KEY_AXIS = 2, 3  # of [batches, heads, queries, keys]
@@ -97,6 +98,16 @@ def with_products(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         indices = (*product.of_queries.unit.args, *product.of_keys.unit.args)
         changed[place] = Node("product", nodes[place].dtype, indices, product)
     return tuple(changed)
+
+
+@functools.lru_cache(maxsize=1024)
+def longest_row(mod: LoweredMod) -> int:
+    """Of those that ordinary ops take value by value, with a temporary for each. At least 1."""
+    if not mod.has_rows:
+        return 1
+    nodes = with_products(mod.nodes) if mod.role == "score_mod" else mod.nodes
+    elements = (_element(nodes, place) for place in needed_for(nodes, [mod.result]))
+    return 1 + max((element.position for element in elements if element), default=0)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch_npu_ext.mods.graph import dependencies, needed_for
 from torch_npu_ext.mods.lowering import LoweredMod
 from torch_npu_ext.mods.operations import DTYPES
+from torch_npu_ext.mods.products import longest_row
 from torch_npu_ext.npu.targets.interface import Size
 
 VARIABLE = "TORCH_NPU_EXT_BUDGET_MIB"
@@ -35,7 +36,10 @@ def planes(varies_with: frozenset[str], extents: Sequence[Size]) -> Size:
 
 
 def bytes_per_pair(mod: LoweredMod | None, extents: Sequence[int]) -> int:
-    """Of the largest temporary that evaluating the mod makes, if the score is one number."""
+    """Of the largest temporary that evaluating the mod makes, if the score is one number.
+
+    The values of a row are alive together, so they count as one temporary.
+    """
     widths = (size * planes(varies_with, extents) for size, varies_with in _over_pairs(mod))
     return max(widths, default=1)
 
@@ -46,7 +50,7 @@ def _over_pairs(mod: LoweredMod | None) -> set[tuple[int, frozenset[str]]]:
         return set()
     varies = dependencies(mod.nodes)
     return {
-        (DTYPES[mod.nodes[at].dtype].itemsize, varies[at])
+        (DTYPES[mod.nodes[at].dtype].itemsize * longest_row(mod), varies[at])
         for at in needed_for(mod.nodes, [mod.result])
         if varies[at] >= {"q_idx", "kv_idx"}
     }
