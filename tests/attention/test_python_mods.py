@@ -223,13 +223,14 @@ def test_hidden_keys_are_not_computed():
     assert 63 / 2048 < explained.computed_share < (128 + 63) / 2048
 
 
-def test_slices_and_new_axes_in_a_lookup():
+@in_modes(EAGER, AOT)
+def test_slices_and_new_axes_in_a_lookup(mode):
     def score_mod(s, b, h, i, j):
         return s + q_latent[b, :, i, 1].sum() + k_latent[..., j, None, :2].sum()
 
     qkv = make_qkv(LENGTH, heads=4)
     bias = q_latent[0, :, :, 1].sum(0)[:, None] + k_latent[..., :2].sum((0, 1, 3))
-    out = ext.flex_attention(*qkv, score_mod)
+    out = mode.attention()(*qkv, score_mod)
     expected = reference(*qkv, lambda s, b, h, i, j: s + bias[i, j])[0]
     assert_close(out, expected)
     assert_same_gradients([out], [expected], [*qkv, q_latent, k_latent])

@@ -44,6 +44,7 @@ def test_each_recipe_computes_what_it_says(page):
         "alibi_out": attend(scores - slopes * distance, ones.tril()),
         "capped_out": attend(30 * (scores / 30).tanh()),
         "biased_out": attend(scores + page["table"][:, distance + 299]),
+        "rotary_out": attend(scores + page["query_rope"] @ page["key_rope"].mT / 8, ones.tril()),
         "sink_out": with_sinks.softmax(-1)[..., :-1] @ value,
     }
     assert {name for name in page if name.endswith("_out")} == set(expected)

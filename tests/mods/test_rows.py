@@ -335,7 +335,7 @@ def test_16_bit_rows_are_reduced_in_float32_and_only_a_mask_rounds_the_result():
 def test_a_row_beyond_the_limit_runs_as_python():
     qkv, learned = make_qkv(), ropes(1, 2, 1, 8, 8, size=129)
     assert ext.explain(*qkv, rotary(*(rope[..., :128] for rope in learned), 2)).route == "cpp"
-    assert "a row of 129 values (only 1 to 128" in ext.explain(*qkv, rotary(*learned, 2)).reason
+    assert "a row of more than 128 values" in ext.explain(*qkv, rotary(*learned, 2)).reason
     check(ext.flex_attention, qkv, rotary(*learned, 2), learned=learned)
 
 
@@ -358,7 +358,8 @@ def assigns(s, b, h, i, j):
         (lambda s, b, h, i, j: s + x[h, j].norm(p=3), "order is not 1, 2 or inf"),
         (lambda s, b, h, i, j: s + (2 * x[h, j])[h], "an index that is not a constant"),
         (lambda s, b, h, i, j: s + coarse[picks[h, j], 0].sum(), "in place of a scalar"),
-        (lambda s, b, h, i, j: s + (torch.ones(0) * j).sum(), "a row of 0 values"),
+        (lambda s, b, h, i, j: s + (torch.ones(0) * j).sum(), "an empty row"),
+        (lambda s, b, h, i, j: s + (x[h, j] > 0).sign().sum(), "sub on torch.bool"),
     ],
 )
 def test_what_cannot_be_unrolled_runs_as_python(score_mod, reason):

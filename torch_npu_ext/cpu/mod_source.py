@@ -116,7 +116,7 @@ class _Renderer:
         self._per_tile = {n for n, used in enumerate(inputs) if used - fixed == {"kv_idx"}}
         self._by_head = {n for n, used in enumerate(inputs) if "head" in used}
         self._has_rows = has_rows
-        self._summed_in_columns: list[int] = []  # the loads whose gradients are
+        self._summed_in_columns: list[int] = []  # loads whose gradients are summed by tile
         # What the code for pairs has asked of the other two levels so far.
         self._from_rows: set[int] = set()
         self._from_columns: set[int] = set()

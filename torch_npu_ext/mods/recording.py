@@ -59,6 +59,10 @@ class Recording:
         self.tracks_gradients = torch.is_grad_enabled()
         self._row_positions: tuple[int, ...] = ()  # the nodes of 0, 1, 2 and so on
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._row_positions)
+
     def indices(self) -> list["Traced"]:
         return [Traced(self, node, torch.int64) for node in range(len(INDICES))]
 
@@ -67,7 +71,7 @@ class Recording:
     ) -> "Traced":
         nodes = self.nodes
         if len(nodes) >= MAX_OPERATIONS:
-            if self._row_positions:
+            if self.has_rows:
                 raise OutsideClosedSet(f"rows that unroll to more than {MAX_OPERATIONS} operations")
             raise ValueError(
                 f"flex_attention: {self.role} has more than {MAX_OPERATIONS} operations, which is "

@@ -39,8 +39,10 @@ def _size_to_unroll(size: Any) -> int:
     # Export refuses a program that fixes a size which the user has declared dynamic.
     if torch.compiler.is_exporting() and fixed_value(size) is None:
         raise OutsideClosedSet("a row of dynamic size")
-    if not (holds(size > 0) and holds(size <= MAX_ROW_SIZE)):
-        raise OutsideClosedSet(f"a row of {size} values (only 1 to {MAX_ROW_SIZE} are unrolled)")
+    if not holds(size <= MAX_ROW_SIZE):
+        raise OutsideClosedSet(f"a row of more than {MAX_ROW_SIZE} values")
+    if not holds(size > 0):
+        raise OutsideClosedSet("an empty row")
     return int(size)
 
 

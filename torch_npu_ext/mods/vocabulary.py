@@ -84,6 +84,8 @@ def apply(op: str, *values: Any) -> Any:
             dtype = torch.int32
         elif "float32" in allowed and "int32" not in allowed:
             dtype = torch.get_default_dtype()
+        elif recording.has_rows:  # It may be a step of ours, as in `isinf`, that torch can skip.
+            raise OutsideClosedSet(f"{op} on {dtype}")
         else:
             raise TypeError(
                 f"flex_attention: {recording.role} applies '{op}' to {dtype}, which torch does "
