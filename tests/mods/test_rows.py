@@ -71,7 +71,7 @@ def ropes(batch, heads, key_heads, queries, keys, size=64):
 
 
 @in_modes(*MODES)
-@pytest.mark.long_with("inductor-auto-dynamic", "npu-inductor")
+@pytest.mark.long_with("inductor", "aot_eager")
 @stays_in_the_set
 def test_the_rotary_mod_trains(mode):
     qkv, learned = make_qkv(40, 150, batch=2, heads=4, kv_heads=1), ropes(2, 4, 1, 40, 150)
@@ -250,6 +250,7 @@ def test_all_spellings_at_once(mode):
 
 
 @in_modes(CPP, AOT_DYNAMIC, NPU, GE)
+@pytest.mark.long_with("torchair")
 @stays_in_the_set
 def test_slices(mode):
     def sliced(s, b, h, i, j):
