@@ -15,6 +15,7 @@ from torch_npu_ext.compat import transformers as _transformers
 from torch_npu_ext.integrations import alias as _alias
 from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
 from torch_npu_ext.integrations.redirect import patch, unpatch
+from torch_npu_ext.integrations.sharded_batch import shard_batch
 from torch_npu_ext.integrations.transformers import register_transformers
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "flex_attention",
     "patch",
     "register_transformers",
+    "shard_batch",
     "unpatch",
     "varlen_attn",
     "write_kv_cache",

@@ -102,3 +102,7 @@ def _hide(import_utils: ModuleType) -> None:
         return answer
 
     wrapt.wrap_function_wrapper(import_utils, "_is_package_available", is_package_available)
+
+
+def attention_of(config: Any) -> str:
+    return str(config._attn_implementation)

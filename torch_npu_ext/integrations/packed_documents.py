@@ -32,22 +32,24 @@ def same_document_mask(
             f"flex_attention: cu_seq_lens_q packs {queries} queries that meet {keys} keys, as with "
             "a cache. Use a batch of one row, and pass cu_seq_lens_k for all its keys."
         )
-    of_query = _document_ids("cu_seq_lens_q", query_offsets, query)
-    of_key = of_query if key_offsets is None else _document_ids("cu_seq_lens_k", key_offsets, key)
+    of_query = of_key = document_ids("cu_seq_lens_q", query_offsets, batches, queries, query.device)
+    if key_offsets is not None:
+        of_key = document_ids("cu_seq_lens_k", key_offsets, key.shape[0], keys, key.device)
     return lambda b, h, q_idx, kv_idx: of_query[b, q_idx] == of_key[b, kv_idx]
 
 
-def _document_ids(name: str, offsets: Tensor, tokens: Tensor) -> Tensor:
+def document_ids(
+    name: str, offsets: Tensor, batches: int, length: int, device: torch.device
+) -> Tensor:
     """`[B, S]`. Tokens after the last offset, such as padding, form one more document."""
-    batches, _, length, _ = tokens.shape
     total = batches * length
     if not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.is_floating_point():
         raise TypeError(f"flex_attention: {name} is {offsets!r}. Pass a 1-D tensor of integers.")
     # Neither a graph nor a device may wait for the host, so only the CPU checks the values.
     if offsets.is_cpu and not torch.compiler.is_compiling() and has_values(offsets):
         _check_values(name, offsets.tolist(), batches, length)
-    places = offsets.to(tokens.device, torch.int64).clamp(0, total)
-    starts = torch.zeros(total + 1, dtype=torch.int32, device=tokens.device)
+    places = offsets.to(device, torch.int64).clamp(0, total)
+    starts = torch.zeros(total + 1, dtype=torch.int32, device=device)
     starts = starts.scatter_add(0, places, torch.ones_like(places, dtype=torch.int32))
     ids = starts[:total].cumsum(0, dtype=torch.int32).view(batches, length)
     return ids if torch.compiler.is_compiling() else with_version(ids)

@@ -14,7 +14,7 @@ from torch_npu_ext.compat import releases
 from torch_npu_ext.compat.autograd import inside_transform, version_of
 from torch_npu_ext.compat.tracing import is_recording_graph
 from torch_npu_ext.compat.transformers import allow_continuous_batching, let_generate_take
-from torch_npu_ext.integrations import continuous_batching
+from torch_npu_ext.integrations import continuous_batching, sharded_attention
 from torch_npu_ext.integrations.model_converters import supply_model_converters
 from torch_npu_ext.integrations.packed_documents import same_document_mask
 from torch_npu_ext.integrations.transformers_models import mask_form
@@ -142,6 +142,7 @@ def _function_mask(
     )
     if counts.device.type == "npu":
         set_mark(block_mask, ALL_PARTIAL)
+    block_mask._npu_ext_function = mask_function  # type: ignore[attr-defined]
     let_generate_take(block_mask)
     return block_mask
 
@@ -195,7 +196,10 @@ def attention(
     elif attention_mask is None and query.shape[2] > 1 and is_causal:
         # The rule of transformers' sdpa, for models that leave causality to the attention.
         mask_mod = _causal
-    if block_mask is not None and _is_ours(block_mask):
+    if (sequences := kwargs.get(sharded_attention.KEYWORD)) is not None:
+        mask_mod = sequences.within(_mask_of_positions(attention_mask, position_bias))
+        block_mask = same_document = None
+    elif block_mask is not None and _is_ours(block_mask):
         if (both := _within_documents(block_mask, module, query, key, kwargs)) is not None:
             mask_mod, block_mask = both, None
         same_document = None
@@ -214,7 +218,8 @@ def attention(
             score = torch.where(same_document(b, h, q_idx, kv_idx), score, -torch.inf)
         return score
 
-    out = flex_attention(
+    attend = flex_attention if sequences is None else sequences.attend
+    out = attend(
         query,
         key,
         value,
@@ -245,6 +250,19 @@ def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
             f'attn_implementation="{NAME}": output_attentions=True needs the weights, which are '
             'never stored. Load the model with attn_implementation="eager".'
         )
+
+
+def _mask_of_positions(attention_mask: Any, position_bias: Tensor | None) -> Mod:
+    """The layer's own rule, such as causal or a window, which holds for the whole sequence too."""
+    if attention_mask is None and position_bias is None:  # A rank has a single token.
+        return _causal
+    if position_bias is not None or not hasattr(attention_mask, "_npu_ext_function"):
+        raise ValueError(
+            f'attn_implementation="{NAME}": this layer has a mask or a bias for the tokens of one '
+            "rank only, so its batch cannot come from shard_batch."
+        )
+    function: Mod = attention_mask._npu_ext_function
+    return function
 
 
 def _is_ours(block_mask: BlockMask) -> bool:
