@@ -2,6 +2,8 @@
 
 import os
 import sys
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +61,8 @@ def on(device, batch):
 
 def check_split_step(mode, kind, form, count, balanced, checkpoints=False):
     model, batch, mesh = tiny(kind).to(mode.device), batch_of(form), mesh_of(mode.device, count)
+    if kind == "gemma2":  # The vendor has no soft-capping.
+        warnings.filterwarnings("ignore", ".*slower portable route")
     if checkpoints:
         model.gradient_checkpointing_enable()
     own = ext.shard_batch(model, on(mode.device, batch), mesh, balanced=balanced)

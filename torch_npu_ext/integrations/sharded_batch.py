@@ -96,9 +96,7 @@ def _checked_tokens(batch: Mapping[str, Any], mesh: Any) -> Tensor:
     from torch.distributed.device_mesh import DeviceMesh
 
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
-        raise ValueError(
-            f"shard_batch: mesh is {mesh!r}. Pass a DeviceMesh of one dimension."
-        )
+        raise ValueError(f"shard_batch: mesh is {mesh!r}. Pass a DeviceMesh of one dimension.")
     if unknown := [name for name in batch if name not in _BY_TOKEN + _OTHERS]:
         raise ValueError(
             f"shard_batch: batch has {unknown}, which it cannot split. Pass the model what is the "
