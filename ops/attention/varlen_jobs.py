@@ -6,10 +6,11 @@ from torch_npu_ext.meta.attention import varlen as meta
 from torch_npu_ext.meta.attention.arguments import VarlenArguments, is_on_npu
 from torch_npu_ext.meta.attention.hints import parse_hints
 from torch_npu_ext.meta.attention.routes import Obstacle, Route
+from torch_npu_ext.npu.chips import check_float8
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing
 from torch_npu_ext.npu.varlen import packed, paged, paged_mask
 from torch_npu_ext.npu.varlen.job import MOST_DECODED, RaggedJob
-from torch_npu_ext.ops.attention import paged_trials, trials
+from torch_npu_ext.ops.attention import dropout_trial, paged_trials, trials
 from torch_npu_ext.ops.attention.jobs import features_of
 from torch_npu_ext.ops.attention.routes import VARLEN, Choice, choose
 
@@ -28,12 +29,13 @@ def eager_job(args: VarlenArguments, plan_for_ge: bool = False) -> RaggedJob:
 
 
 def choose_route(job: RaggedJob) -> Choice:
+    check_float8(VARLEN, job.known.key, job.known.value)
     return choose(
         VARLEN,
         job.known.query.device.type,
         job.args.route,
         is_empty=job.is_empty,
-        features=features_of(job.hints),
+        features=features_of(job.known),
         plan=lambda route: _trusted_plan(route, job),
     )
 
@@ -41,6 +43,9 @@ def choose_route(job: RaggedJob) -> Choice:
 def _trusted_plan(route: Route, job: RaggedJob) -> Any:
     if isinstance(plan := route.plan(job), Obstacle):
         return plan
+    setting = (job.args.query, job.under_ge, job.args.route)
+    if job.dropout and (obstacle := dropout_trial.obstacle(VARLEN, route, *setting)):
+        return obstacle
     if route in (paged.ROUTE, paged_mask.ROUTE):
         return paged_trials.obstacle(route, job) or plan
     if route is packed.ROUTE:

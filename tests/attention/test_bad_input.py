@@ -47,7 +47,13 @@ BAD_CALLS = [
     ({"value": x.tolist()}, TypeError, "value is list"),
     ({"key": x.to_sparse()}, TypeError, "key is a nested or sparse tensor"),
     ({"query": x.long()}, TypeError, "query is torch.int64. Use float32"),
-    ({"key": x.half()}, TypeError, "key is torch.float16 but query is torch.float32"),
+    ({"key": x.double()}, TypeError, "key is torch.float64 but query is torch.float32"),
+    ({"value": x.short()}, TypeError, "value is torch.int16 but query is torch.float32"),
+    ({"query": x.bfloat16(), "key": x.half()}, TypeError, "key is torch.float16 but query is"),
+    ({"dropout_p": 1.0}, ValueError, "dropout_p is 1.0"),
+    ({"dropout_p": -0.1}, ValueError, "dropout_p is -0.1"),
+    ({"dropout_p": float("nan")}, ValueError, "dropout_p is nan"),
+    ({"dropout_p": torch.tensor(0.1)}, TypeError, "dropout_p is Tensor"),
     ({"value": x.to("meta")}, ValueError, "value is on meta but query is on .pu"),
     ({"key": x[:1], "value": x[:1]}, ValueError, "key has batch size 1 but query has 2"),
     ({"key": x[..., :9]}, ValueError, "key has head_dim 9 but query has 16"),
@@ -209,7 +215,7 @@ def test_a_mask_is_not_asked_about_unlisted_blocks_or_unused_entries(mode):
 
 @pytest.mark.quick
 @pytest.mark.processes
-def test_dtensors_are_refused(tmp_path):
+def test_dtensors_are_refused_beside_a_plain_query(tmp_path):
     done = run_python(
         """
         import sys, pytest, torch, torch_npu_ext as ext

@@ -14,8 +14,10 @@ from torch_npu_ext.attention import varlen
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.flex import choose_for_python, op_arguments, python_call
 from torch_npu_ext.compat.autograd import may_be_differentiated
+from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention.arguments import is_on_npu
+from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
 from torch_npu_ext.meta.attention.routes import has_no_pairs
 from torch_npu_ext.meta.attention.varlen import check_is_trainable
 from torch_npu_ext.mods.recording import OutsideClosedSet
@@ -81,6 +83,8 @@ def _check_mode(mode: str, query: Tensor) -> None:
 
 
 def _as_in_mode(args: Any, mode: str) -> Any:
+    if args.dropout_p:  # Drawing a seed would change what the program computes next.
+        args = args._replace(dropout_seed=torch.zeros(SEED_SHAPE, dtype=torch.int64, device="cpu"))
     if may_be_differentiated(args.all_tensors()):
         args = args.for_training(learned=any(tensor.requires_grad for tensor in args.tensors))
     return args if mode == EAGER else args.with_hints(in_graph=True)
@@ -114,8 +118,15 @@ def _of_flex(
     *,
     return_aux: AuxRequest | None = None,
     mask_mod: Mod | None = None,
+    dropout_p: float = 0.0,
+    balanced: bool = False,
     mode: str = EAGER,
 ) -> tuple[Choice, int, int]:
+    if is_dtensor(query):
+        raise TypeError(
+            "explain: query is a DTensor, and each rank may take other routes. "
+            "Ask about plain tensors that have the size of a shard."
+        )
     check_outputs_wanted(return_lse, return_aux)
     mask_mod, operands = prepare(
         query,
@@ -127,6 +138,7 @@ def _of_flex(
         kernel_options=kernel_options,
         mask_mod=mask_mod,
         return_aux=return_aux,
+        dropout_p=dropout_p,
     )
     _check_mode(mode, query)
     operands = operands.autocast()

@@ -1,5 +1,6 @@
 """Runs the Ascend routes on tensors, through ATen and torch_npu's ops."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.mods.torch_renderer import FUNCTIONS, readable
+from torch_npu_ext.npu import vendor_dropout
 from torch_npu_ext.npu.chips import TrainingOps, training_ops
 from torch_npu_ext.npu.targets.interface import SLOPES, Launch, PagedLaunch, build_compressed_mask
 
@@ -89,13 +91,19 @@ class EagerTarget:
         ops, masking = torch.ops.npu, launch.masking
         if masking.slopes is not None:
             return TrainingOps(ops.npu_fusion_attention_v2, ops.npu_fusion_attention_grad_v2)
-        if masking.layout is not None:  # Every chip has these, and they take lengths as lists.
+        # Every chip has these. They take lengths as lists, and dropout's seed as an int.
+        if masking.layout is not None or launch.dropout:
             return TrainingOps(ops.npu_fusion_attention, ops.npu_fusion_attention_grad)
         return training_ops(self._device)
 
     def attention(self, launch: Launch) -> tuple[Tensor, Tensor, Tensor]:
-        out, row_max, row_sum, *_ = self._ops(launch).forward(
-            *_operands(launch), scale=launch.scale, **_settings(launch)
+        run = functools.partial(
+            self._ops(launch).forward, *_operands(launch), scale=launch.scale, **_settings(launch)
+        )
+        out, row_max, row_sum, *_ = (
+            vendor_dropout.run_seeded(run, launch.dropout, self._device)
+            if launch.dropout
+            else run()
         )
         if (layout := launch.masking.layout) is None:
             return out, row_max, row_sum
@@ -107,14 +115,17 @@ class EagerTarget:
         if (layout := launch.masking.layout) is not None:
             grad_out, out = map(layout.queries_in, (grad_out, out))
             row_max, row_sum = map(layout.statistic_in, (row_max, row_sum))
+        operands, settings = _operands(launch), _settings(launch)
+        if launch.dropout:
+            settings |= vendor_dropout.of_backward(launch.dropout, *operands[:2], settings)
         query, key, value, *_ = self._ops(launch).backward(
-            *_operands(launch),
+            *operands,
             dy=grad_out,
             softmax_max=row_max.contiguous(),
             softmax_sum=row_sum.contiguous(),
             attention_in=out,
             scale_value=launch.scale,
-            **_settings(launch),
+            **settings,
         )
         if layout is None:
             return query, key, value
@@ -169,6 +180,7 @@ def _settings(launch: Launch) -> dict[str, Any]:
         f"pre_{tokens}": masking.pre_tokens,
         f"next_{tokens}": masking.next_tokens,
         "prefix": prefixes,
+        "keep_prob": launch.keep_prob,
         "inner_precise": launch.inner_precise,
         **({} if masking.slopes is None else {"pse": masking.slopes, "pse_type": SLOPES}),
         **({} if masking.layout is None else masking.layout.settings()),
