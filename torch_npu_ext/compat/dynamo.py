@@ -23,6 +23,7 @@ from torch_npu_ext.compat.tracing import never_compiled
 
 Mod = Callable[..., Any]
 _VARIABLES_MODULE = "torch._dynamo.variables.higher_order_ops"
+_POSITION_TYPES = (torch.int32, torch.int64)
 
 
 class CallWithMods(HigherOrderOperator):
@@ -66,6 +67,19 @@ class _LookingUpByInts(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _LookingUpBesideSlices(TorchFunctionMode):
+    """Gives Dynamo the type of `table[i, :4]`, for which torch would read `i` on the host."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            table, parts = args
+            tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+            are_positions = all(t.dim() == 0 and t.dtype in _POSITION_TYPES for t in tensors)
+            if tensors and are_positions and any(p is ... or isinstance(p, slice) for p in parts):
+                return table[tuple(0 if isinstance(p, torch.Tensor) else p for p in parts)].clone()
+        return func(*args, **(kwargs or {}))
+
+
 class _SeeingWholeTensors(TorchFunctionMode):
     """A mod reads a captured DTensor by plain indices, which DTensor's own ops would refuse."""
 
@@ -95,6 +109,7 @@ def _variable_class(variables: Any, sees_dtensors: bool) -> type:
             with contextlib.ExitStack() as modes:
                 if TORCH < (2, 11):
                     modes.enter_context(_LookingUpByInts())
+                modes.enter_context(_LookingUpBesideSlices())
                 if sees_dtensors:
                     modes.enter_context(_SeeingWholeTensors())
                 traced = super().create_wrapped_node(tx, *args)
