@@ -16,6 +16,7 @@ from torch_npu_ext.integrations import alias as _alias
 from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
 from torch_npu_ext.integrations.moe.split import split_moe
 from torch_npu_ext.integrations.redirect import patch, unpatch
+from torch_npu_ext.integrations.sharded_batch import shard_batch
 from torch_npu_ext.integrations.transformers import register_transformers
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "flex_attention",
     "patch",
     "register_transformers",
+    "shard_batch",
     "split_moe",
     "unpatch",
     "varlen_attn",
