@@ -56,6 +56,7 @@ MASKS = {
     "documents": lambda case: documents_of(case.batch, case.length),
     "every_index": lambda case: lambda b, h, i, j: (i // 7 + j // 18 + 2 * b + h) % 3 == 0,
     "stripes": lambda case: lambda b, h, i, j: (j % 20 < 2) & (j <= i),
+    "chunks": lambda case: lambda b, h, i, j: (i // 48 == j // 48) & (i >= j),
     "late_rows": lambda case: lambda b, h, i, j: i - j >= 50,
 }
 

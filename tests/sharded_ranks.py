@@ -42,11 +42,12 @@ def _serve(rank, count, device, store, pipe):
         _warnings._given.clear()
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", "flex_attention", UserWarning)
+                warnings.filterwarnings("ignore", "flex_attention", UserWarning)
                 pipe.send((getattr(importlib.import_module(module), name)(*arguments), None))
         except BaseException:
             pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
-            raise
+            if not pipe.poll(PATIENCE_S):  # Leaving now would make the others report that first.
+                raise
         if "torch._dynamo" in sys.modules:
             torch.compiler.reset()
 

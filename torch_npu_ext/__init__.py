@@ -11,6 +11,7 @@ from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.attention.kv_cache import write_kv_cache
 from torch_npu_ext.attention.sharded.balance import balanced_order
 from torch_npu_ext.attention.varlen import varlen_attn
+from torch_npu_ext.compat import torchair_meshes as _torchair_meshes
 from torch_npu_ext.compat import transformers as _transformers
 from torch_npu_ext.integrations import alias as _alias
 from torch_npu_ext.integrations import torch_flex_on_npu as _torch_flex_on_npu
@@ -35,3 +36,4 @@ __all__ = [
 _transformers.hide_unloadable_torch_npu()
 _alias.install_with_torch_npu()
 _torch_flex_on_npu.install_with_torch_npu()
+_torchair_meshes.install_with_torchair()

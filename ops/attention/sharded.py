@@ -4,6 +4,7 @@ A compiled graph holds them whole, so that which keys travel can depend on a mas
 run no such op, so for torchair the same code is traced into local calls and collectives.
 """
 
+import math
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from torch_npu_ext.compat.torchair import register_converter
 from torch_npu_ext.meta.attention import sharded as meta
 from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Gradients, Results
 from torch_npu_ext.meta.attention.sharded import ShardedArguments
+from torch_npu_ext.ops.attention import flops
 from torch_npu_ext.ops.attention.jobs import for_backward
 from torch_npu_ext.ops.attention.pair import Pair, as_promised
 from torch_npu_ext.ops.library import register_autocast
@@ -50,6 +52,9 @@ sharded_flex_attention = _pair.forward
 register_autocast(sharded_flex_attention, cast_first=3)
 register_converter(_pair.forward, _refuse_ge)
 register_converter(_pair.backward, _refuse_ge)
+flops.register(
+    NAME, ShardedArguments, lambda args: math.prod(args.query.shape[:3]) * args.extents[3]
+)
 
 
 def unrolled(args: ShardedArguments) -> Results:

@@ -145,6 +145,7 @@ PROBES = {
 }
 NPU_PROBES = {
     "_ge_converter": has_converter,
+    "_NpuFxCompiler": owner("torchair.npu_fx_compiler"),
     "_window_register_and_exchange": HCCL,
     "_get_window_mem": HCCL,
     "_ExperimentalConfig": owner("torch_npu.profiler"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import AOT, AOT_DYNAMIC, INDUCTOR, Mode, in_modes
+from harness import AOT, AOT_DYNAMIC, GE, GE_DYNAMIC, INDUCTOR, NPU, NPU_INDUCTOR, Mode, in_modes
 from sharded_cases import Case, check_case
 
 pytestmark = pytest.mark.processes
@@ -81,4 +81,22 @@ COMPILED = [
 @in_modes(AOT, AOT_DYNAMIC, INDUCTOR)
 @pytest.mark.parametrize("case", COMPILED, ids=str)
 def test_compiled(ranks, case, mode):
+    ranks(check_case, case, mode)
+
+
+ON_NPU = [
+    Case("s", kv_heads=2, heads_inside=True),
+    Case("s", "window", balanced=4),
+    Case("hs", "documents", SQUARE, length=69, kv_heads=2, bias="hr", balanced=2),
+    Case("h r", "window", heads=8, kv_heads=2, block=16, heads_inside=True),
+    Case("sb", "documents", SQUARE, block=16),
+    Case("s r", "odd_lists", block=16),
+    Case("ss", "prefix", SQUARE),
+    Case("r s", None, length=8),
+]
+
+
+@in_modes(*(mode._replace(dtype=torch.float16) for mode in (NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)))
+@pytest.mark.parametrize("case", ON_NPU, ids=str)
+def test_on_the_npu(ranks, case, mode):
     ranks(check_case, case, mode)

@@ -19,6 +19,7 @@ from torch_npu_ext.check import device as npu
 from torch_npu_ext.check.reference import TOLERANCES
 from torch_npu_ext.cli.bench_afd import afd
 from torch_npu_ext.cli.bench_models import models
+from torch_npu_ext.cli.bench_parallel import parallel
 from torch_npu_ext.cli.device import open_npu, require_compiler
 from torch_npu_ext.npu.generated.planning import NOT_INSTALLED
 from torch_npu_ext.triton.launch import is_installed as triton_is_installed
@@ -31,7 +32,7 @@ _PEERS = sorted({peer for each in ALL_PHASES.values() for peer in (*each.peers, 
 _SHAPE_OPTIONS = ("batch", "heads", "kv_heads", "length", "queries", "head_dim", "dtype")
 
 
-@click.group(commands=[afd, models])
+@click.group(commands=[afd, models, parallel])
 def bench() -> None:
     """Measure speed."""
 

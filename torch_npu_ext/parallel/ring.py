@@ -35,7 +35,8 @@ def _is_blind(args: ShardedArguments) -> bool:
     """Whether the host must not, or need not, wait for the device."""
     if not is_on_npu(args.query):
         return False
-    return is_capturing() or (parse_hints(args.hints).in_graph and known_band(args) is not None)
+    hints = parse_hints(args.hints)
+    return is_capturing() or hints.replayed or (hints.in_graph and known_band(args) is not None)
 
 
 def _length(runs: Runs) -> int:

@@ -46,6 +46,13 @@ def _lists_of(args: ShardedArguments) -> BlockLists | None:
     return fitted_lists(args.block_lists, args.block_grid, *args.extents[2:])
 
 
+def _in_range(lists: BlockLists) -> BlockLists:
+    """A graph clamps what it cannot check. GE also compares only integers of one width."""
+    highest = lists.grid.columns - 1
+    pairs = [(counts.long(), indices.long().clamp(0, highest)) for counts, indices in lists.pairs()]
+    return BlockLists(lists.grid, tuple(table for pair in pairs for table in pair))
+
+
 class BlindVisibility:
     """Reads no tensor, so every rank can work out what every other one sees.
 
@@ -55,7 +62,7 @@ class BlindVisibility:
     def __init__(self, args: ShardedArguments) -> None:
         lists, band = _lists_of(args), known_band(args)
         self.is_exact = band is not None
-        self.blocks = None if lists is None or self.is_exact else BlockMap.of(lists)
+        self.blocks = None if lists is None or self.is_exact else BlockMap.of(_in_range(lists))
         if band is None and (lists is None or len(lists.pairs()) == 1):  # A full block has no mod.
             band, _ = enclosing_band(parse(args.mods), tuple(args.ints), 0)
         self._band = Band() if band is None else band

@@ -48,7 +48,7 @@ def stand_ins(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 def attend(
     whole: Arguments, query: Any, key: Any, value: Any, balanced: bool
 ) -> tuple[Tensor, ...]:
-    """`out`, `lse` and `row_max`. `whole` has the stand-ins, and the captures as they were found."""
+    """`out`, `lse` and `row_max`. `whole` has the stand-ins, and the captures as found."""
     check_mesh("key", key, query)
     check_mesh("value", value, query)
     if query.device_mesh.get_coordinate() is None:

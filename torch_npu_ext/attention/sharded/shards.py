@@ -55,7 +55,8 @@ def _local(name: str, tensor: Any, dims: Sequence[int | None], sharding: Shardin
         if local.shape[dim] != expected:
             raise ValueError(
                 f"flex_attention: {name} has {local.shape[dim]} of its {tensor.shape[dim]} {what} "
-                f"on this rank, but its placement gives it {expected}. Split it as torch.chunk does."
+                f"on this rank, but its placement gives it {expected}. "
+                "Split it as torch.chunk does."
             )
     return local
 
