@@ -61,7 +61,7 @@ class Ranks:
     def _start(self):
         if self._device == "npu":
             importlib.import_module("npu_server")._start_forkserver()
-        # Autograd refuses to run after a fork from a process that has used it on a device.
+        # A fork of the test's own process would inherit its threads' locks.
         context = multiprocessing.get_context("forkserver" if self._device == "npu" else "spawn")
         folder, processes, pipes = tempfile.TemporaryDirectory(), [], []
         for rank in range(self._count):

@@ -4,20 +4,22 @@ A compiled graph holds them whole, so that which keys travel can depend on a mas
 run no such op, so for torchair the same code is traced into local calls and collectives.
 """
 
+import itertools
 import math
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.torchair import register_converter
+from torch_npu_ext.compat.distributed import all_to_all, group_for_ge
+from torch_npu_ext.compat.torchair import ge, ge_dtype, register_converter
 from torch_npu_ext.meta.attention import sharded as meta
 from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Gradients, Results
 from torch_npu_ext.meta.attention.sharded import ShardedArguments
 from torch_npu_ext.ops.attention import flops
 from torch_npu_ext.ops.attention.jobs import for_backward
 from torch_npu_ext.ops.attention.pair import Pair, as_promised
-from torch_npu_ext.ops.library import register_autocast
+from torch_npu_ext.ops.library import define, register_autocast
 from torch_npu_ext.parallel import ring
 
 NAME = "sharded_flex_attention"
@@ -55,6 +57,25 @@ register_converter(_pair.backward, _refuse_ge)
 flops.register(
     NAME, ShardedArguments, lambda args: math.prod(args.query.shape[:3]) * args.extents[3]
 )
+
+
+def _convert_all_to_all(sent: Any, sizes_in: list[int], sizes_out: list[int], group: str) -> Any:
+    tables = [
+        ge().Const(numbers, dtype=ge_dtype(torch.int64))
+        for sizes in (sizes_out, sizes_in)
+        for numbers in (list(sizes), [0, *itertools.accumulate(sizes[:-1])])
+    ]
+    return ge().HcomAllToAllV(sent, *tables, group=group_for_ge(group))
+
+
+# torchair marks its own all-to-all as a side effect. torch then repeats forward's in backward, and
+# refuses a checkpoint around it. This one is kept alive and in order by the graph's edges alone.
+pure_all_to_all = define(
+    "pure_all_to_all(Tensor sent, int[] sizes_in, int[] sizes_out, str group) -> Tensor",
+    all_to_all,
+    lambda sent, sizes_in, sizes_out, group: sent.new_empty(sum(sizes_in)),
+)
+register_converter(pure_all_to_all, _convert_all_to_all)
 
 
 def unrolled(args: ShardedArguments) -> Results:

@@ -2,7 +2,7 @@ import pytest
 from sharded_ranks import Ranks
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def servers():
     """Four ranks for each device. They start at their first use."""
     by_device = {device: Ranks(4, device) for device in ("cpu", "npu")}
@@ -13,5 +13,5 @@ def servers():
 
 @pytest.fixture
 def ranks(servers, request):
-    """Those for the test's mode, or else for the NPU if it is marked so."""
+    """Those on the NPU if the test is marked so, as `in_modes` does."""
     return servers["npu" if request.node.get_closest_marker("npu") else "cpu"]

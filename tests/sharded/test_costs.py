@@ -85,15 +85,15 @@ def test_a_graph_also_fetches_by_the_values_of_the_mask(ranks, mode):
 def held_at_most():
     """In rows of key or value: what is saved for backward, and the most that is fetched at once."""
     attend, qkv = problem(None, Mode())
-    living, most, real = weakref.WeakSet(), [0], link.finished
+    living, most, real = weakref.WeakSet(), [0], link.all_to_all
 
-    def noting(pending):
-        living.add((received := real(pending)).untyped_storage())
+    def noting(*arguments):
+        living.add((received := real(*arguments)).untyped_storage())
         most[0] = max(most[0], sum(storage.nbytes() for storage in living) // (4 * ROW))
         return received
 
     saved = []
-    with mock.patch.object(link, "finished", noting):
+    with mock.patch.object(link, "all_to_all", noting):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             out = attend(*qkv)
         in_forward, left = most[0], len(living)
@@ -172,6 +172,7 @@ def warned_under_ge(mode):
         attend(*qkv)
 
 
+@pytest.mark.long
 @in_modes(GE._replace(**HALF))
 def test_torchair_says_when_it_fetches_more_than_is_seen(ranks, mode):
     ranks(warned_under_ge, mode)

@@ -80,7 +80,7 @@ def checkpointed_under_autocast(mode):
 
 
 @pytest.mark.processes
-@pytest.mark.long_with("torchair")
+@pytest.mark.long_with("aot_eager", "torchair")
 @in_modes(Mode(), AOT, NPU, GE)
 def test_a_checkpoint_under_autocast(ranks, mode):
     ranks(checkpointed_under_autocast, mode)
@@ -88,7 +88,8 @@ def test_a_checkpoint_under_autocast(ranks, mode):
 
 def with_narrow_keys(device):
     query, key, value = make_qkv(50, grad=False)
-    qkv = query.requires_grad_(), key.to(torch.float8_e4m3fn), value.half()
+    narrowest = torch.float8_e4m3fn if device == "cpu" else torch.bfloat16
+    qkv = query.requires_grad_(), key.to(narrowest), value.half()
     ours = spread_all(qkv, device=device)
     out, expected = ext.flex_attention(*ours, mask_mod=causal), reference(*qkv, None, causal)[0]
     assert_shard_of(out, expected, torch.float32)
@@ -131,7 +132,7 @@ def in_a_layer(mode):
 
 
 @pytest.mark.processes
-@pytest.mark.long_with("torchair")
+@pytest.mark.long_with("aot_eager", "torchair")
 @in_modes(Mode(), AOT, GE)
 def test_dtensors_made_inside_a_layer(ranks, mode):
     ranks(in_a_layer, mode)

@@ -69,26 +69,37 @@ def test_other_routes_and_dtypes(ranks, mode):
     ranks(check_case, Case("s", "odd_lists", block=16, bias="plain"), mode)
 
 
-COMPILED = [
-    Case("hs", "documents", SQUARE, length=69, kv_heads=2, bias="hr", balanced=2),
-    Case("h r", "window", heads=8, kv_heads=2, block=16, heads_inside=True),
-    Case("s", length=5, bias="plain"),
-    Case("b", batch=3),
-    Case("r s", "odd_lists", block=16),
-]
+EVERYTHING = Case("hs", "documents", SQUARE, length=69, kv_heads=2, bias="hr", balanced=2)
+BY_HEAD = Case("h r", "window", heads=8, kv_heads=2, block=16, heads_inside=True)
+HALF = {"dtype": torch.float16}
 
 
+@in_modes(AOT, AOT_DYNAMIC, INDUCTOR, GE._replace(**HALF), NPU_INDUCTOR._replace(**HALF))
+@pytest.mark.long_with("dynamic", "npu-inductor")
+def test_compiled(ranks, mode):
+    ranks(check_case, EVERYTHING, mode)
+
+
+@pytest.mark.long
 @in_modes(AOT, AOT_DYNAMIC, INDUCTOR)
-@pytest.mark.parametrize("case", COMPILED, ids=str)
-def test_compiled(ranks, case, mode):
+@pytest.mark.parametrize(
+    "case",
+    [
+        BY_HEAD,
+        Case("s", length=5, bias="plain"),
+        Case("b", batch=3),
+        Case("r s", "odd_lists", block=16),
+    ],
+    ids=str,
+)
+def test_more_compiled(ranks, case, mode):
     ranks(check_case, case, mode)
 
 
 ON_NPU = [
+    BY_HEAD,
     Case("s", kv_heads=2, heads_inside=True),
     Case("s", "window", balanced=4),
-    Case("hs", "documents", SQUARE, length=69, kv_heads=2, bias="hr", balanced=2),
-    Case("h r", "window", heads=8, kv_heads=2, block=16, heads_inside=True),
     Case("sb", "documents", SQUARE, block=16),
     Case("s r", "odd_lists", block=16),
     Case("ss", "prefix", SQUARE),
@@ -96,7 +107,17 @@ ON_NPU = [
 ]
 
 
-@in_modes(*(mode._replace(dtype=torch.float16) for mode in (NPU, GE, GE_DYNAMIC, NPU_INDUCTOR)))
+@pytest.mark.quick
+@pytest.mark.npu
+@pytest.mark.parametrize(
+    "case", [*ON_NPU, EVERYTHING, Case("s", "late_rows"), Case("s", length=5)], ids=str
+)
+def test_eager_on_the_npu(ranks, case):
+    ranks(check_case, case, NPU._replace(**HALF))
+
+
+@pytest.mark.long
+@in_modes(*(mode._replace(**HALF) for mode in (GE, GE_DYNAMIC, NPU_INDUCTOR)))
 @pytest.mark.parametrize("case", ON_NPU, ids=str)
-def test_on_the_npu(ranks, case, mode):
+def test_compiled_on_the_npu(ranks, case, mode):
     ranks(check_case, case, mode)

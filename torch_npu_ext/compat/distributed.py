@@ -9,22 +9,32 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def start_all_to_all(sent: Tensor, sizes_in: list[int], sizes_out: list[int], group: str) -> Tensor:
-    """`sizes_out` cuts `sent` by rank. The result may only be used through `finished`."""
-    return torch.ops._c10d_functional.all_to_all_single(sent, sizes_in, sizes_out, group)
-
-
-def finished(result: Tensor) -> Tensor:
+def _finished(result: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(result)
+
+
+def all_to_all(sent: Tensor, sizes_in: list[int], sizes_out: list[int], group: str) -> Tensor:
+    """`sizes_out` cuts `sent` by rank, and `sizes_in` the result."""
+    return _finished(torch.ops._c10d_functional.all_to_all_single(sent, sizes_in, sizes_out, group))
 
 
 def all_gather(own: Tensor, ranks: int, group: str) -> Tensor:
     """`[ranks, *own.shape]`, in the order of the group's ranks."""
-    return finished(torch.ops._c10d_functional.all_gather_into_tensor(own[None], ranks, group))
+    return _finished(torch.ops._c10d_functional.all_gather_into_tensor(own[None], ranks, group))
 
 
 def all_reduce(own: Tensor, how: str, group: str) -> Tensor:
-    return finished(torch.ops._c10d_functional.all_reduce(own.contiguous(), how, group))
+    return _finished(torch.ops._c10d_functional.all_reduce(own.contiguous(), how, group))
+
+
+def group_for_ge(name: Any) -> str:
+    """What GE's nodes call a process group. Only a converter may ask."""
+    from torchair._ge_concrete_graph.hcom_utils import get_group_name_and_record
+
+    group = torch.distributed.distributed_c10d._resolve_process_group(name)
+    tag = torch.distributed.distributed_c10d._get_group_tag(group)
+    ranks = torch.distributed.get_process_group_ranks(group)
+    return str(get_group_name_and_record(tag, ranks, len(ranks)))
 
 
 def coordinates_of(mesh: Any, ranks: Sequence[int]) -> list[list[int]]:

@@ -1,12 +1,11 @@
 """Moves rows between the ranks of a ring: in a step, each sends to one and receives from one."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.distributed import finished, start_all_to_all
+from torch_npu_ext.compat.distributed import all_to_all
 
 
 class Link:
@@ -33,15 +32,14 @@ class Link:
         """The same values, which wait for all the messages."""
         return result if self._zero is None else result + self._zero.to(result.dtype)
 
-    def start(
-        self, sent: Tensor | None, like: Tensor, rows: int, distance: int
-    ) -> Callable[[], Tensor | None]:
-        """Sends to the rank `distance` places on, and expects `rows` from as many places back.
+    def swap(self, sent: Tensor | None, like: Tensor, rows: int, distance: int) -> Tensor | None:
+        """Sends to the rank `distance` places on, and returns `rows` from as many places back.
 
-        Both tensors are as `like` but for their length. The function that it returns waits.
+        Both tensors are as `like` but for their length.
         """
         shape = (*like.shape[:2], rows, like.shape[3])
-        parts, sizes_in = {}, [0] * self._ranks
+        parts: dict[int, Tensor] = {}
+        sizes_in = [0] * self._ranks
         source = (self._rank - distance) % self._ranks
         sizes_in[source] = math.prod(shape)
         if sent is not None:
@@ -50,19 +48,17 @@ class Link:
             parts[self._rank], sizes_in[self._rank] = self._zero.to(like.dtype), 1
         sizes_out = [parts[n].shape[0] if n in parts else 0 for n in range(self._ranks)]
         flat = joined([parts[n] for n in sorted(parts)], 0) if parts else like.new_empty(0)
-        if like.element_size() == 1:  # The backends know no float8.
-            flat = flat.view(torch.uint8)
-        pending = start_all_to_all(flat.contiguous(), sizes_in, sizes_out, self._group)
-
-        def wait() -> Tensor | None:
-            received = finished(pending)
-            received = received.view(like.dtype) if like.element_size() == 1 else received
-            if self._zero is not None:
-                self._zero = self._zero + received.narrow(0, sum(sizes_in[: self._rank]), 1).float()
-                received = received.narrow(0, sum(sizes_in[:source]), sizes_in[source])
-            return received.view(shape) if rows else None
-
-        return wait
+        if self._zero is not None:
+            received = torch.ops.npu_ext.pure_all_to_all(flat, sizes_in, sizes_out, self._group)
+            self._zero = self._zero + received.narrow(0, sum(sizes_in[: self._rank]), 1).float()
+            received = received.narrow(0, sum(sizes_in[:source]), sizes_in[source])
+        else:
+            flat = flat.contiguous()
+            flat = (
+                flat.view(torch.uint8) if like.element_size() == 1 else flat
+            )  # Gloo lacks float8.
+            received = all_to_all(flat, sizes_in, sizes_out, self._group).view(like.dtype)
+        return received.view(shape) if rows else None
 
 
 def joined(parts: list[Tensor], dim: int) -> Tensor:

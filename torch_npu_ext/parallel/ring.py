@@ -57,11 +57,11 @@ class _Walk:
         rank, requests, *_ = self._plan
         return requests[(rank + distance) % len(requests)][rank]
 
-    def _fetch(self, own: Tensor, distance: int) -> Callable[[], Tensor | None]:
+    def _fetch(self, own: Tensor, distance: int) -> Tensor | None:
         rank, requests, *_ = self._plan
         parts = [part_of(own, run) for run in self.lent(distance)]
         rows = _length(requests[rank][rank - distance])
-        return self.link.start(joined(parts, 2) if parts else None, own, rows, distance)
+        return self.link.swap(joined(parts, 2) if parts else None, own, rows, distance)
 
     def run(self, step: Callable[[int, Any, Any], None]) -> None:
         """Calls `step(distance, key, value)`. Keys and values are None if it needs none."""
@@ -69,7 +69,7 @@ class _Walk:
         step(0, key, value)
         for distance in self._plan.distances:
             # No name holds what is fetched, so it is freed before the next step's arrives.
-            step(distance, self._fetch(key, distance)(), self._fetch(value, distance)())
+            step(distance, self._fetch(key, distance), self._fetch(value, distance))
         self.failures.raise_on_all_ranks()
 
     def compute(
@@ -105,8 +105,7 @@ def forward(args: ShardedArguments, is_traced: bool = False) -> Results:
 
     walk.link.after(args.query)
     walk.run(lambda distance, key, value: walk.compute(distance, key, value, add))
-    results = softmax.result()
-    return results._replace(out=walk.link.before(results.out), lse=walk.link.before(results.lse))
+    return Results(*map(walk.link.before, softmax.result()))
 
 
 def backward(
@@ -144,8 +143,9 @@ def backward(
             if n > 0:
                 _hand_back(walk, distance, targets[n], args.qkv[n], totals[n])
 
-    walk.link.after(upstream.grad_out)
-    walk.link.after(upstream.grad_lse)
+    # Under a checkpoint, `out` makes every rank repeat forward's messages, and before these.
+    for earlier in (upstream.grad_out, upstream.grad_lse, upstream.out):
+        walk.link.after(earlier)
     walk.run(step)
     query, key, value = (
         walk.link.before(total.result()) if is_wanted else tensor.new_empty(UNWANTED_SHAPE)
@@ -168,7 +168,7 @@ def _hand_back(
     """Sends the gradient of what was fetched to its owner, and adds that of what was lent."""
     runs, done = walk.lent(distance), 0
     sent = None if fetched is None else fetched.result()
-    received = walk.link.start(sent, own, _length(runs), -distance)()
+    received = walk.link.swap(sent, own, _length(runs), -distance)
     for run in runs:
         assert received is not None
         total.add(run, part_of(received, Span(done, done + run.length)))

@@ -1,5 +1,6 @@
 """What one training step of attention costs each rank when Gloo ranks share a sequence."""
 
+import gc
 import math
 import multiprocessing
 import os
@@ -155,6 +156,7 @@ def _peaks_mib(step: Step) -> list[float | None]:
 
     if not (_PROCESS / "clear_refs").exists():
         return [None, None]
+    gc.collect()  # Tensors that an earlier step left in a cycle would hide this one's peak.
     dist.barrier()
     (_PROCESS / "clear_refs").write_text("5")
     before = status("VmRSS")
