@@ -1,5 +1,7 @@
 """Every rank raises, and names the cause. After that the ranks are still in step."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +30,12 @@ def bad_placements():
             given[place] = DTensor.from_local(torch.zeros(local), mesh, [placement])
             with pytest.raises(ValueError, match=f"{name} has the placement .*Redistribute"):
                 ext.flex_attention(*given)
+    twice = inputs("ss", (2, 2))
+    with (
+        mock.patch.object(dist, "get_world_size", return_value=8),
+        pytest.raises(ValueError, match=r"key is sharded by sequence over .*no process group"),
+    ):
+        ext.flex_attention(*twice)
     with pytest.raises(ValueError, match=r"value has the placements .* but key has"):
         ext.flex_attention(*qkv[:2], inputs("h")[2])
 
@@ -80,6 +88,11 @@ def wrong_shards():
     guessed = DTensor.from_local(local, mesh, [Shard(2)])
     with pytest.raises(ValueError, match=r"the ranks disagree on query's .*shape="):
         ext.flex_attention(guessed, guessed, guessed, mask_mod=causal)
+    whole = torch.zeros(1, 32, 1, 16)
+    heads = torch.zeros(1, (7, 7, 9, 9)[rank], 1, 16)
+    heads = DTensor.from_local(heads, mesh, [Shard(1)], shape=whole.shape, stride=whole.stride())
+    with pytest.raises(ValueError, match=r"query has [79] of its 32 heads on this rank"):
+        ext.flex_attention(heads, heads, heads)
     whole = torch.zeros(1, 1, 32, 16)
     uneven = DTensor.from_local(local, mesh, [Shard(2)], shape=whole.shape, stride=whole.stride())
     with pytest.raises(ValueError, match=r"key has [79] of its 32 positions on this rank"):

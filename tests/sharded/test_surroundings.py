@@ -8,9 +8,12 @@ from harness import AOT, GE, NPU, Mode, assert_close, causal, in_modes, make_qkv
 from oracle import reference
 from sharded_cases import assert_shard_of, spread
 from sharded_ranks import mesh_of
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.experimental import _attention as torch_parallel
+from torch.nn.attention import flex_attention as torch_flex
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_npu_ext as ext
 
@@ -153,6 +156,29 @@ def replayed():
 @pytest.mark.processes
 def test_an_aclgraph_replays_the_fetches(ranks):
     ranks(replayed)
+
+
+def patched_on_a_shuffled_mesh():
+    """Here a rank's place in the mesh is not its number."""
+    mesh, qkv = DeviceMesh("cpu", [[0, 2], [1, 3]]), make_qkv(50, grad=False)
+    ours = [spread(tensor, mesh, "ss") for tensor in qkv]
+    ext.patch()
+    try:
+        mask = torch_flex.create_block_mask(causal, None, None, 50, 50, "cpu")
+        with FlopCounterMode(display=False) as counter:
+            out = torch_flex.flex_attention(*ours, block_mask=mask)
+        with torch.inference_mode():
+            again = torch_flex.flex_attention(*ours, block_mask=mask)
+    finally:
+        ext.unpatch()
+    for result in (out, again):
+        assert_shard_of(result, reference(*qkv, None, causal)[0], torch.float32)
+    return counter.get_total_flops()
+
+
+@pytest.mark.processes
+def test_torchs_function_takes_dtensors_once_patched(ranks):
+    assert sum(ranks(patched_on_a_shuffled_mesh)) == 2 * 2 * 50 * 50 * (16 + 16)
 
 
 def sharded_by_torch():

@@ -118,7 +118,7 @@ def backward(
     walk = _Walk(args, is_traced)
 
     def total_for(tensor: Tensor) -> Total:
-        return Total(tensor, *tensor.shape[2:], is_traced)
+        return Total(tensor, tensor.shape[2], tensor.shape[3], is_traced)
 
     totals = list(map(total_for, args.qkv))
     learned = [args.tensors[slot] for slot in wanted.tensors]

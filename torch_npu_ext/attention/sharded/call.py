@@ -63,7 +63,7 @@ def attend(
     if whole.block_lists and (has_values(whole.query) or is_torchair_tracing()):
         fitted_grid(whole.block_lists, whole.block_grid, *extents[2:])
     sharding = choose_sharding(query, key, value, balanced)
-    fields = whole._asdict() | {
+    fields: dict[str, Any] = whole._asdict() | {
         "tensors": [shards.local_capture(tensor, query, sharding) for tensor in whole.tensors],
         "query": shards.local_query(query, sharding),
         "key": shards.local_keys("key", key, query, sharding),
@@ -85,7 +85,7 @@ def _run(args: ShardedArguments, sharding: Sharding) -> Sequence[Tensor]:
     if not for_ge:
         return call_op(sharded_flex_attention, args, args.all_tensors())
     # Which keys travel is part of the graph, so it is compiled for these numbers.
-    fixed = {
+    fixed: dict[str, Any] = {
         name: list(map(int, getattr(args, name))) for name in ("extents", "ints", "block_grid")
     }
     query, key, value = (autocast_input(t.view(list(map(int, t.shape)))) for t in args.qkv)

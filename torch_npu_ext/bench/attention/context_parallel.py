@@ -105,10 +105,11 @@ def _step(variant: str, shape: Shape) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    *qkv, grad_out = torch.randn(4, 1, *shape).unbind()
+    tensors = torch.randn(4, 1, *shape).unbind()
     if (count := dist.get_world_size()) > 1:
         mesh = init_device_mesh("cpu", (count,))
-        *qkv, grad_out = (distribute_tensor(each, mesh, [Shard(2)]) for each in (*qkv, grad_out))
+        tensors = tuple(distribute_tensor(each, mesh, [Shard(2)]) for each in tensors)
+    *qkv, grad_out = tensors
     query, key, value = (tensor.requires_grad_() for tensor in qkv)
     mask_mod, balanced = _mask(variant, shape.length), variant == "causal_balanced"
 
