@@ -49,7 +49,7 @@ def test_importing_writes_nothing_and_eager_training_never_loads_dynamo(tmp_path
         x = torch.randn(1, 2, 8, 16, requires_grad=True)
         mask = ext.create_block_mask(lambda b, h, i, j: i >= j, None, None, 8, 8)
         ext.flex_attention(x, x, x, lambda s, b, h, i, j: s.tanh(), mask).sum().backward()
-        heavy = {"torch._dynamo", "transformers"} | {"sympy"} - by_torch
+        heavy = {"torch._dynamo", "torch.distributed.tensor", "transformers"} | {"sympy"} - by_torch
         print(sorted(heavy & set(sys.modules)))
     """
     assert run_python(code, tmp_path, TORCH_NPU_EXT_CACHE_DIR=str(tmp_path)).stdout == "[]\n"

@@ -74,6 +74,7 @@ def test_schemas_are_as_released():
         'SymInt[] ints, float[] floats, float? scale, int num_splits, str route, str hints="", '
         "float dropout_p=0., Tensor? dropout_seed=None"
     )
+    sharded = shared.replace("str mods", "SymInt[] extents, str sharding, str mods")
     grouping = "int sync_group_size=1, int execute_mode=0"
     timeout = "float? timeout_s=None"
     assert [str(getattr(ops, name).default._schema) for name in sorted(ops) if name != "name"] == [
@@ -102,6 +103,12 @@ def test_schemas_are_as_released():
         f"npu_ext::flex_attention({shared}) -> (Tensor, Tensor, Tensor, Tensor)",
         "npu_ext::flex_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "
         f"Tensor row_max, Tensor row_sum, int[] differentiated, {shared}) "
+        "-> (Tensor, Tensor, Tensor, Tensor[])",
+        "npu_ext::pure_all_to_all(Tensor sent, int[] sizes_in, int[] sizes_out, str group) "
+        "-> Tensor",
+        f"npu_ext::sharded_flex_attention({sharded}) -> (Tensor, Tensor, Tensor, Tensor)",
+        "npu_ext::sharded_flex_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "
+        f"Tensor row_max, Tensor row_sum, int[] differentiated, {sharded}) "
         "-> (Tensor, Tensor, Tensor, Tensor[])",
         f"npu_ext::varlen_attn({ragged}) -> (Tensor, Tensor, Tensor, Tensor)",
         "npu_ext::varlen_attn_backward(Tensor grad_out, Tensor grad_lse, Tensor out, "

@@ -4,7 +4,18 @@ import itertools
 
 import pytest
 import torch
-from harness import AOT, GE, NPU, Mode, assert_close, causal, in_modes, make_qkv
+from harness import (
+    AOT,
+    AOT_DYNAMIC,
+    GE,
+    GE_DYNAMIC,
+    NPU,
+    Mode,
+    assert_close,
+    causal,
+    in_modes,
+    make_qkv,
+)
 from oracle import reference
 from sharded_cases import assert_shard_of, spread
 from sharded_ranks import mesh_of
@@ -139,6 +150,22 @@ def in_a_layer(mode):
 @in_modes(Mode(), AOT, GE)
 def test_dtensors_made_inside_a_layer(ranks, mode):
     ranks(in_a_layer, mode)
+
+
+def decoding(mode):
+    attend = mode.compile_in_place(lambda *qkv: ext.flex_attention(*qkv, enable_gqa=True))
+    for keys in (20, 21, 37):
+        qkv = make_qkv(1, keys, heads=8, kv_heads=4, dtype=mode.dtype, grad=False)
+        with torch.compiler.set_stance("default" if keys == 20 else "fail_on_recompile"):
+            out = attend(*spread_all(qkv, "h", device=mode.device))
+        assert_shard_of(out, reference(*qkv)[0], mode.dtype)
+
+
+@pytest.mark.long
+@pytest.mark.processes
+@in_modes(AOT_DYNAMIC, GE_DYNAMIC._replace(dtype=torch.float16))
+def test_one_graph_decodes_at_every_length(ranks, mode):
+    ranks(decoding, mode)
 
 
 def replayed():

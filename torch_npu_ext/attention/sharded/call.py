@@ -12,7 +12,7 @@ from torch_npu_ext.attention.sharded.placements import (
     choose_sharding,
     every_coordinate,
 )
-from torch_npu_ext.compat.autograd import call_op
+from torch_npu_ext.compat.autograd import call_op, may_be_differentiated
 from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.torchair import is_torchair_tracing
 from torch_npu_ext.compat.tracing import has_values
@@ -58,9 +58,17 @@ def attend(
         )
     for table in whole.block_lists:
         check_plain("a list of block_mask", table)
-    extents = [*query.shape[:3], key.shape[2]]
+    # A graph is compiled for the head counts. If tracing found that out only in backward, it would
+    # have miscounted the symbolic sizes of the results.
+    heads, _ = int(query.shape[1]), int(key.shape[1])
+    extents = [query.shape[0], heads, query.shape[2], key.shape[2]]
+    for_ge = is_on_npu(whole.query) and not has_values(whole.query) and is_torchair_tracing()
+    if for_ge and may_be_differentiated([query, key, value]):
+        # A DTensor's gradient comes with its strides, and GE cannot return symbolic ones.
+        for size in (*query.shape, *key.shape, *value.shape):
+            int(size)
     check_arguments(whole)
-    if whole.block_lists and (has_values(whole.query) or is_torchair_tracing()):
+    if whole.block_lists and (for_ge or has_values(whole.query)):
         fitted_grid(whole.block_lists, whole.block_grid, *extents[2:])
     sharding = choose_sharding(query, key, value, balanced)
     fields: dict[str, Any] = whole._asdict() | {
@@ -71,12 +79,11 @@ def attend(
         "dropout_seed": shards.seed_of_replicas(whole.dropout_seed, query.device, sharding),
     }
     args = ShardedArguments(extents=extents, sharding=str(sharding), **fields)
-    out, lse, row_max, _ = _run(args, sharding)
+    out, lse, row_max, _ = _run(args, sharding, for_ge)
     return tuple(shards.like_query(t, query, sharding.query_dims) for t in (out, lse, row_max))
 
 
-def _run(args: ShardedArguments, sharding: Sharding) -> Sequence[Tensor]:
-    for_ge = is_on_npu(args.query) and not has_values(args.query) and is_torchair_tracing()
+def _run(args: ShardedArguments, sharding: Sharding, for_ge: bool) -> Sequence[Tensor]:
     if for_ge:
         _check_no_shard_is_empty(args, sharding)
     if not sharding.splits_sequence and not _may_fail_alone(args, sharding):

@@ -15,7 +15,7 @@ from torch_npu_ext.attention.sharded.placements import (
 )
 from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.distributed import all_gather, all_reduce
-from torch_npu_ext.compat.tracing import holds
+from torch_npu_ext.compat.tracing import fixed_value, holds
 from torch_npu_ext.meta.attention.flex_attention import FLOAT8_DTYPES, shares_keys
 from torch_npu_ext.meta.attention.sharding import BATCH, HEAD, Sharding, Span
 from torch_npu_ext.parallel.link import joined
@@ -118,7 +118,8 @@ def like_query(local: Tensor, query: Any, dims: Sequence[int | None]) -> Tensor:
     """A result as a DTensor with the query's placements. `out` also gets its order of strides."""
     from torch.distributed.tensor import DTensor
 
-    shape = (*query.shape[:3], *local.shape[3:])
+    # A tracer counts a result's symbolic strides, and miscounts those that stand for one number.
+    shape = [fixed_value(size) or size for size in (*query.shape[:3], *local.shape[3:])]
     order = list(range(len(shape)))
     if local.dim() == 4 and holds(query.stride(1) < query.stride(2)):
         order = [0, 2, 1, 3]

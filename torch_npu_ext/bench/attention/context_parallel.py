@@ -1,5 +1,6 @@
 """What one training step of attention costs each rank when Gloo ranks share a sequence."""
 
+import ctypes
 import gc
 import math
 import multiprocessing
@@ -23,7 +24,7 @@ from torch_npu_ext.mods.tracer import Mod
 
 WINDOW, DOCUMENT = 512, 700
 VARIANTS = ("causal", "causal_balanced", "window", "documents")
-_MIB = 2**20
+_MIB, _PEAK_SAMPLES = 2**20, 3
 # Freed blocks go straight back to the system, so that they can neither hide nor inflate a peak.
 _EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0"}
 _PROCESS = Path("/proc/self")
@@ -124,14 +125,17 @@ def _bytes_and_memory(step: Step, _rounds: int) -> dict[str, Any]:
     backward, of_forward = _traffic(step)
     _, of_backward = _traffic(backward)
     del backward, _
-    forward_peak, step_peak = _peaks_mib(step)  # The first step has built the kernels.
+    peaks: list[Any] = [None, None]
+    if (_PROCESS / "clear_refs").exists():
+        # Linux counts resident pages in batches, and can miss some megabytes of a brief peak.
+        peaks = list(map(max, *(_peaks_mib(step) for _ in range(_PEAK_SAMPLES))))
     return {
         "forward_sent_mib": of_forward[0],
         "forward_received_mib": of_forward[1],
         "backward_sent_mib": of_backward[0],
         "backward_received_mib": of_backward[1],
-        "forward_peak_mib": forward_peak,
-        "step_peak_mib": step_peak,
+        "forward_peak_mib": peaks[0],
+        "step_peak_mib": peaks[1],
     }
 
 
@@ -148,17 +152,17 @@ def _traffic(work: Callable[[], Any]) -> tuple[Any, list[float]]:
     return result, [round(count * torch.float32.itemsize / _MIB, 2) for count in (sent, received)]
 
 
-def _peaks_mib(step: Step) -> list[float | None]:
-    """The rise of resident memory in forward and in the whole step, where Linux tells it."""
+def _peaks_mib(step: Step) -> list[float]:
+    """The rise of resident memory in forward and in the whole step."""
 
     def status(field: str) -> float:
         found = re.search(rf"{field}:\s+(\d+)", (_PROCESS / "status").read_text())
         return int(found[1]) / 1024 if found else math.nan
 
-    if not (_PROCESS / "clear_refs").exists():
-        return [None, None]
-    gc.collect()  # Tensors that an earlier step left in a cycle would hide this one's peak.
+    # Tensors that an earlier step left in a cycle, and holes in the heap, would hide this peak.
+    gc.collect()
     dist.barrier()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     (_PROCESS / "clear_refs").write_text("5")
     before = status("VmRSS")
     backward = step()
