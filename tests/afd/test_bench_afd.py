@@ -28,7 +28,8 @@ def test_it_measures_every_figure(monkeypatch):
     options = ("--samples", "20", "--idle-seconds", "0.02", "--round-trips", "3")
     rows = json.loads(bench(*options, "--format", "json"))
     assert [row["measure"] for row in rows[:6]] == ["ready call"] * 4 + ["wake-up", "idle wait"]
-    names = ("workers", "compiled ops", "Gloo send/recv", "copy", "copy of crossing rows")
+    names = ("workers", "compiled ops", "compiled ops, each of 8 layers", "Gloo send/recv")
+    names += ("copy", "copy of crossing rows")
     ways = [("round trip", name) for name in names]
     assert [(row["measure"], row["op"]) for row in rows[6:]] == [
         (f"{measure}, batch {batch}", way)

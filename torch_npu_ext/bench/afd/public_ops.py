@@ -1,4 +1,4 @@
-"""The routed exchange as one would write it with the public ops, compiled on both sides."""
+"""The routed exchange as one would write it with the public ops, and how it is compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,8 @@ from torch_npu_ext import afd
 from torch_npu_ext.afd.layout import Layout
 from torch_npu_ext.bench.afd.gloo import ATTENTION_RANK, FFN_RANK
 from torch_npu_ext.meta.afd.schedule_context import COMMON
+
+LAYERS = 8
 
 
 class OpsExchange:
@@ -52,7 +54,7 @@ class OpsExchange:
                 context, weights, zero, hidden, token_dtype=dtype, need_schedule=1
             )[0]
 
-        return _compiled(exchange)
+        return exchange
 
     def ffn_side(self) -> Callable[[], None]:
         """It answers one micro-batch, as identity experts would."""
@@ -70,10 +72,15 @@ class OpsExchange:
                 rows, sessions, micro_batches, tokens, slots, count, group, 2, flags, results
             )
 
-        return _compiled(answer)
+        return answer
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(layer: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A graph of one layer, and a graph of `LAYERS` layers, which pays for its entry only once."""
+
+    def layers(*inputs: Tensor) -> Any:
+        return [layer(*inputs) for _ in range(LAYERS)][-1]
+
     # An earlier batch size would make this one dynamic, and `dynamic=False` slows every call.
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True)
+    return torch.compile(layer, fullgraph=True), torch.compile(layers, fullgraph=True)

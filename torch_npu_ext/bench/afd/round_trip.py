@@ -18,13 +18,14 @@ from torch import Tensor
 
 from torch_npu_ext import afd
 from torch_npu_ext.bench.afd.gloo import ATTENTION_RANK, FFN_RANK, GlooExchange
-from torch_npu_ext.bench.afd.public_ops import OpsExchange
+from torch_npu_ext.bench.afd.public_ops import LAYERS, OpsExchange, compiled
 from torch_npu_ext.bench.afd.schedulers import Figure
 
 # One layer of DeepSeek-V3.
 CONFIG = afd.Config(hidden_size=7168, experts=256, top_k=8, shared_expert=True, batch_size=30)
 _BATCHES = (1, 30)
 _BLOCK, _WARM_UP = 50, 3  # calls in a row, and those before them that are not timed
+_MANY_LAYERS = f"compiled ops, each of {LAYERS} layers"
 _PATIENCE = datetime.timedelta(minutes=5)
 _STATM = Path("/proc/self/statm")
 
@@ -87,9 +88,11 @@ def _serve(store_file: str, samples: int) -> None:
 def _serve_ops(by_ops: list[OpsExchange], samples: int) -> None:
     for ops in by_ops:
         with ops.windows:
-            answer = ops.ffn_side()
-            for _ in range(1 + sum(_block_lengths(samples))):  # The first result is checked.
-                answer()
+            graphs = compiled(ops.ffn_side())
+            for calls in (1, *_block_lengths(samples)):  # The first results are checked.
+                for answer in graphs:
+                    for _ in range(calls):
+                        answer()
 
 
 def _measure(
@@ -100,7 +103,8 @@ def _measure(
     scores, expert_ids = torch.rand(batch, CONFIG.experts, generator=random).topk(CONFIG.top_k)
     weights = scores.softmax(-1)
     here, there = torch.ones(2, batch * (CONFIG.top_k + 1), CONFIG.hidden_size, dtype=CONFIG.dtype)
-    compiled, ops_x, ops_ids = ops.attention_side(), x[None].clone(), expert_ids[None].int()
+    one_layer, many_layers = compiled(ops.attention_side())
+    ops_x, ops_ids = x[None].clone(), expert_ids[None].int()
     tokens_there = there[:batch]
 
     def copy_crossing_rows() -> Tensor:
@@ -110,12 +114,13 @@ def _measure(
 
     ways: dict[str, Callable[[], Tensor]] = {
         "workers": lambda: worker(x, expert_ids, weights),
-        "compiled ops": lambda: compiled(ops_x, ops_ids, weights),
+        "compiled ops": lambda: one_layer(ops_x, ops_ids, weights),
+        _MANY_LAYERS: lambda: many_layers(ops_x, ops_ids, weights),
         "Gloo send/recv": lambda: plain.exchange(x, expert_ids, weights),
         "copy": lambda: here.copy_(there.copy_(here)),  # the rows out, and the rows back
         "copy of crossing rows": copy_crossing_rows,
     }
-    for name in ("workers", "compiled ops", "Gloo send/recv"):
+    for name in ("workers", "compiled ops", _MANY_LAYERS, "Gloo send/recv"):
         # The weights sum to 1, and the shared expert adds as much again.
         torch.testing.assert_close(ways[name](), 2 * x)
 
@@ -123,6 +128,7 @@ def _measure(
     for calls in _block_lengths(samples):
         for name, way in ways.items():
             times[name] += _times_us(way, calls)[_WARM_UP:]
+    times[_MANY_LAYERS] = [time_us / LAYERS for time_us in times[_MANY_LAYERS]]
     for name in ways:
         yield Figure.of(f"round trip, batch {batch}", name, "us", times[name])
 
