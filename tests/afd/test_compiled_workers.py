@@ -38,7 +38,7 @@ def served(config=CONFIG, experts=oracle.scaling_experts, compiler=None, **optio
         each.exception(GIVE_UP_S)
 
 
-@pytest.mark.long_with("dynamic")
+@pytest.mark.long_with("dynamic", "aot_eager")
 @in_modes(AOT, INDUCTOR, AOT_DYNAMIC, INDUCTOR_DYNAMIC)
 def test_micro_batches_overlap_in_one_graph_and_pass_between_graphs(mode):
     with served() as worker:
@@ -106,7 +106,7 @@ def test_what_a_graph_cannot_do_is_refused_by_name_or_breaks_it():
         check(CONFIG, batch, -torch.compile(lambda: -pending.result(), backend="aot_eager")())
 
 
-@pytest.mark.long_with("inductor-auto-int8")
+@pytest.mark.long_with("inductor")
 @pytest.mark.parametrize(
     "fields",
     [{}, {"ffn_ranks": 2, "shared_expert": True, "quantize": True, "micro_batches": 3}],
