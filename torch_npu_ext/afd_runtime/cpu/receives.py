@@ -36,6 +36,11 @@ class _PreparedReceive:
         # Weak, because a context must be refused once its holder is gone.
         self._registration: weakref.ref[Registration] | None = None
 
+    def _allocate(self) -> tuple[Tensor, ...]:
+        # The rows come last. With a small output that lives on behind them, malloc cannot reuse
+        # their memory, and each layer of a graph faults in new pages.
+        return tuple(itertools.starmap(empty_on_cpu, reversed(self._outputs)))[::-1]
+
     def _read(self, context: Tensor) -> bytes:
         if not context.is_contiguous():  # Strides are no part of a form.
             check_context_tensor(self._op, context)
@@ -75,7 +80,7 @@ class PreparedBatching(_PreparedReceive):
                 rule = f"it must be at most session_num, {fields.session_num}"
                 refuse(op, "out_num", records, rule)
 
-        outputs = tuple(itertools.starmap(empty_on_cpu, self._outputs))
+        outputs = self._allocate()
         native.context, native.awaited, native.records = context.data_ptr(), awaited, records
         (
             native.y,
@@ -144,7 +149,7 @@ class PreparedCombine(_PreparedReceive):
         native.micro_batch = micro_batch = (last + call.need_schedule) % micro_batches
         native.rows = self._first_row + micro_batch * self._micro_batch_bytes
 
-        outputs = tuple(itertools.starmap(empty_on_cpu, self._outputs))
+        outputs = self._allocate()
         weights = call.expert_scales.contiguous()
         native.context, native.y, native.next_layer, native.weights, native.layer = map(
             Tensor.data_ptr, (context, *outputs, weights, call.layer_id)

@@ -79,7 +79,10 @@ def compiled(layer: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..
     """A graph of one layer, and a graph of `LAYERS` layers, which pays for its entry only once."""
 
     def layers(*inputs: Tensor) -> Any:
-        return [layer(*inputs) for _ in range(LAYERS)][-1]
+        for _ in range(LAYERS):
+            if (sums := layer(*inputs)) is not None:
+                inputs = sums[None], *inputs[1:]
+        return sums
 
     # An earlier batch size would make this one dynamic, and `dynamic=False` slows every call.
     torch.compiler.reset()

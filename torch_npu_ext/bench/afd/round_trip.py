@@ -122,7 +122,8 @@ def _measure(
     }
     for name in ("workers", "compiled ops", _MANY_LAYERS, "Gloo send/recv"):
         # The weights sum to 1, and the shared expert adds as much again.
-        torch.testing.assert_close(ways[name](), 2 * x)
+        layers = LAYERS if name == _MANY_LAYERS else 1
+        torch.testing.assert_close(ways[name](), 2**layers * x)
 
     times: dict[str, list[float]] = {name: [] for name in ways}
     for calls in _block_lengths(samples):
