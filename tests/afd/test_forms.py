@@ -275,11 +275,13 @@ def test_a_form_is_prepared_once_and_only_so_many_are_kept():
     alive, made = weakref.WeakSet(), []
 
     class Prepared:
+        op = "an op"
+
         def __init__(self, call):
             alive.add(self)
             made.append(call.hidden_size)
 
-        def run(self, call):
+        def run(self, *args, **kwargs):
             pass
 
     cache, sizes = forms.Forms(Combine, Prepared), range(1, 3 * forms.MAX_FORMS)

@@ -25,7 +25,11 @@ _describe = operator.attrgetter("dtype", "shape", "is_cpu")
 class Prepared(Protocol):
     """It keeps no tensor, holder or group alive, and serves one call at a time."""
 
-    def run(self, call: Any) -> Any: ...
+    op: str
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        """Takes the op's arguments, and ignores those that the form has settled."""
 
 
 class Forms:
@@ -44,8 +48,8 @@ class Forms:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any], form: Hashable = None) -> Any:
         """A caller that knows the form beforehand, as a compiler can, may give it a name."""
-        call = self._arguments(*args, **kwargs)
         if form is None:
+            call = self._arguments(*args, **kwargs)
             tensors = itertools.compress(call, self._is_tensor)
             described = [None if tensor is None else _describe(tensor) for tensor in tensors]
             form = marshal.dumps(self._others_of(call), _MARSHAL_VERSION), *described
@@ -55,13 +59,13 @@ class Forms:
         except LookupError:
             idle = None
         if idle is None:
-            call.check()
+            (call := self._arguments(*args, **kwargs)).check()
             prepared = self._prepare(call)
             if len(self._idle) >= MAX_FORMS:
                 self._idle.clear()
             idle = self._idle.setdefault(form, [])
-        if call.timeout_s is not None:
-            check_timeout(call.op, call[0], call.timeout_s)
-        results = prepared.run(call)
+        if "timeout_s" in kwargs:
+            check_timeout(prepared.op, args[0], kwargs["timeout_s"])
+        results = prepared.run(*args, **kwargs)
         idle.append(prepared)  # Not after an exception, which may have left it half changed.
         return results

@@ -31,8 +31,9 @@ from torch_npu_ext.meta.afd.windows import AttentionWindow, FfnWindow
 
 class _PreparedReceive:
     def __init__(self, call: Batching | Combine, native: ctypes.Structure) -> None:
-        self._op, self._native, self._arguments = call.op, native, (ctypes.addressof(native),)
+        self.op, self._native, self._arguments = call.op, native, (ctypes.addressof(native),)
         self._outputs = [(shape, (*shape[1:], 1), dtype) for shape, dtype in call.outputs()]
+        self._waits = call.need_schedule
         # Weak, because a context must be refused once its holder is gone.
         self._registration: weakref.ref[Registration] | None = None
 
@@ -43,14 +44,14 @@ class _PreparedReceive:
 
     def _read(self, context: Tensor) -> bytes:
         if not context.is_contiguous():  # Strides are no part of a form.
-            check_context_tensor(self._op, context)
-        return context_bytes(self._op, context)
+            check_context_tensor(self.op, context)
+        return context_bytes(self.op, context)
 
     def _why_hopeless(self, waiting: tuple[Registration, Tensor]) -> str | None:
         registration, context = waiting
         if registration.is_stopped or not context[RUN_FLAG.span].any():
-            return f"{self._op}: the schedule was stopped before the micro-batch had arrived."
-        return registration.why_hopeless(self._op)
+            return f"{self.op}: the schedule was stopped before the micro-batch had arrived."
+        return registration.why_hopeless(self.op)
 
 
 class PreparedBatching(_PreparedReceive):
@@ -64,14 +65,16 @@ class PreparedBatching(_PreparedReceive):
         )
         super().__init__(call, native)
 
-    def run(self, call: Batching) -> tuple[Tensor, ...]:
-        op, context, native = self._op, call.schedule_context, self._native
+    def run(
+        self, context: Tensor, *_: object, timeout_s: float | None = None, **__: object
+    ) -> tuple[Tensor, ...]:
+        op, native = self.op, self._native
         content = self._read(context)
         registration = find_registration(op, FFN, context, content)
         if self._registration is None or self._registration() is not registration:
             self._fit(registration)
         fields = registration.fields
-        if call.need_schedule:
+        if self._waits:
             awaited = checked_cursor(op, FFN, content, fields.micro_batch_num)
             records = fields.session_num
         else:
@@ -93,11 +96,9 @@ class PreparedBatching(_PreparedReceive):
             native.row_count,
         ) = map(Tensor.data_ptr, outputs)
         kernel, waiting = registration.kernels.batching_turn, (registration, context)
-        outcome = registration.wait(
-            kernel, self._arguments, call.timeout_s, self._why_hopeless, waiting
-        )
+        outcome = registration.wait(kernel, self._arguments, timeout_s, self._why_hopeless, waiting)
         if outcome == PENDING:
-            raise timed_out(op, call.timeout_s, missing_sessions(registration, awaited, records))
+            raise timed_out(op, timeout_s, missing_sessions(registration, awaited, records))
         if outcome == REFUSED:
             _refuse_arrival(op, registration, native.fault)
         return outputs
@@ -107,14 +108,14 @@ class PreparedBatching(_PreparedReceive):
         stride = fields.attn_to_ffn_token_size
         if stride < (needed := native.row_bytes + SCALE_BYTES * native.has_scale):
             rule = f"a row of max_out_shape[3] elements takes {needed} bytes"
-            refuse(self._op, "attn_to_ffn_token_size", stride, rule)
+            refuse(self.op, "attn_to_ffn_token_size", stride, rule)
         window = FfnWindow(
             sessions=fields.session_num,
             micro_batches=fields.micro_batch_num,
             slots=registration.slots,
             row_stride=stride,
         )
-        _check_room(self._op, registration, window.bytes_needed(needed))
+        _check_room(self.op, registration, window.bytes_needed(needed))
         counts_bytes = COUNT_BYTES * native.experts
         self._scratch = Scratch(counts_bytes + ARRIVAL_BYTES * window.sessions * window.slots)
         native.next_row, native.arrived = (
@@ -138,45 +139,51 @@ class PreparedCombine(_PreparedReceive):
         )
         super().__init__(call, native)
 
-    def run(self, call: Combine) -> tuple[Tensor, ...]:
-        op, context, native = self._op, call.schedule_context, self._native
+    def run(
+        self,
+        context: Tensor,
+        expert_scales: Tensor,
+        layer_id: Tensor,
+        *_: object,
+        timeout_s: float | None = None,
+        **__: object,
+    ) -> tuple[Tensor, ...]:
+        op, native = self.op, self._native
         content = self._read(context)
         registration = find_registration(op, ATTENTION, context, content)
         if self._registration is None or self._registration() is not registration:
-            self._fit(call, registration)
+            self._fit(registration)
         micro_batches = registration.fields.micro_batch_num
         last = checked_cursor(op, ATTENTION, content, micro_batches)
-        native.micro_batch = micro_batch = (last + call.need_schedule) % micro_batches
+        native.micro_batch = micro_batch = (last + self._waits) % micro_batches
         native.rows = self._first_row + micro_batch * self._micro_batch_bytes
 
         outputs = self._allocate()
-        weights = call.expert_scales.contiguous()
+        weights = expert_scales.contiguous()
         native.context, native.y, native.next_layer, native.weights, native.layer = map(
-            Tensor.data_ptr, (context, *outputs, weights, call.layer_id)
+            Tensor.data_ptr, (context, *outputs, weights, layer_id)
         )
         native.tokens_done = 0
         kernel, waiting = registration.kernels.combine_turn, (registration, context)
-        outcome = registration.wait(
-            kernel, self._arguments, call.timeout_s, self._why_hopeless, waiting
-        )
+        outcome = registration.wait(kernel, self._arguments, timeout_s, self._why_hopeless, waiting)
         if outcome == PENDING:
-            raise timed_out(op, call.timeout_s, missing_slots(registration, micro_batch))
+            raise timed_out(op, timeout_s, missing_slots(registration, micro_batch))
         return outputs
 
-    def _fit(self, call: Combine, registration: Registration) -> None:
-        fields, (tokens, routed) = registration.fields, call.expert_scales.shape
+    def _fit(self, registration: Registration) -> None:
+        fields, tokens, routed = registration.fields, self._native.tokens, self._native.routed
         batch, slots = fields.micro_batch_size, fields.selected_expert_num
-        if routed != slots - 1 or tokens > batch or (call.need_schedule and tokens < batch):
+        if routed != slots - 1 or tokens > batch or (self._waits and tokens < batch):
             rule = (
                 f"it must be [{batch}, {slots - 1}]: a row for each token of the micro-batch, and "
                 "a column for each slot but the last, which is the shared expert's"
             )
-            refuse(self._op, "the shape of expert_scales", [tokens, routed], rule)
-        row_bytes = 2 * call.hidden_size
+            refuse(self.op, "the shape of expert_scales", [tokens, routed], rule)
+        row_bytes = 2 * self._native.hidden
         window = AttentionWindow(
             micro_batches=fields.micro_batch_num, slots=registration.slots, row_stride=row_bytes
         )
-        _check_room(self._op, registration, window.bytes_needed(row_bytes))
+        _check_room(self.op, registration, window.bytes_needed(row_bytes))
         self._native.memory = registration.memory_address
         self._first_row = fields.token_info_buf + window.rows_offset(0)
         self._micro_batch_bytes = window.rows_offset(1) - window.rows_offset(0)

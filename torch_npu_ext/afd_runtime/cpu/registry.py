@@ -4,7 +4,6 @@ A context is only bytes, so its addresses are never followed. They must equal th
 registration, and the kernels then use the registration's.
 """
 
-import contextlib
 import ctypes
 import functools
 import threading
@@ -100,11 +99,13 @@ class Registration:
         subject: object,
     ) -> int:
         """Runs a kernel that waits on this window. `why_hopeless` is asked about `subject`."""
+        if self._pin is not None:
+            with self._pin:
+                return wait(kernel, arguments, timeout_s, functools.partial(why_hopeless, subject))
         # A call that finds everything ready is spared the setting up of a wait.
-        if self._pin is None and (outcome := kernel(*arguments, 0, 0)) != PENDING:
+        if (outcome := kernel(*arguments, 0, 0)) != PENDING:
             return outcome
-        with self._pin or contextlib.nullcontext():
-            return wait(kernel, arguments, timeout_s, functools.partial(why_hopeless, subject))
+        return wait(kernel, arguments, timeout_s, functools.partial(why_hopeless, subject))
 
     def why_hopeless(self, op: str) -> str | None:
         """For a wait on this window."""

@@ -1,11 +1,10 @@
 """The two sends on CPU tensors, each prepared for one form of call (see forms.py).
 
-Every run finds its group anew, and asks whether it can reach the ranks that it writes to. A rank's
-holder and window are checked again whenever its holder is another than in the last run.
+Every run finds its group anew, and asks whether it can reach the ranks that it writes to. A mapped
+rank's holder and window are checked again whenever its holder is another than in the last run.
 """
 
 import ctypes
-import functools
 import itertools
 import time
 import weakref
@@ -32,9 +31,9 @@ from torch_npu_ext.meta.afd.receives import SCALE_BYTES
 from torch_npu_ext.meta.afd.schedule_context import ATTENTION, FFN, WORD_BYTES, Side
 from torch_npu_ext.meta.afd.schedulers import refuse
 from torch_npu_ext.meta.afd.sends import ResultSend, TokenSend
-from torch_npu_ext.meta.afd.windows import FfnWindow
 
 _ASK_AGAIN_S = 0.001
+_INDEX_NAMES = ("session_id", "micro_batch_id", "layer_id")
 
 
 class _PreparedSend:
@@ -42,9 +41,11 @@ class _PreparedSend:
 
     def __init__(self, call: TokenSend | ResultSend, signalled: range) -> None:
         """The `signalled` ranks are written to even if they get no row."""
-        self._op, self._kernels, self._signalled = call.op, library(), signalled
-        group = _checked_group(call)  # before world_size decides how much memory this takes
+        self.op, self._kernels, self._signalled = call.op, library(), signalled
+        self._group_name, self._world_size = call.group, call.world_size
+        group = self._checked_group()  # before world_size decides how much memory this takes
         self._rows_to = Scratch(COUNT_BYTES * call.world_size)
+        self._ranks = range(call.world_size)
         self._row_counts = self._rows_to.counts(call.world_size)
         self._adopt(group)
 
@@ -54,37 +55,46 @@ class _PreparedSend:
         ranks = self._signalled or range(len(peers))
         self._mapped = {peer.rank for peer in peers if peer.rank in ranks and peer.address}
         self._to_mapped = Delivery(peers, dict.fromkeys(self._mapped, 0), 0)
-        self._fitting: dict[int, HolderSizes | None] = {}  # the holders that have been checked
+        self._clear: dict[int, HolderSizes | None] = {}  # their holders, once they are checked
         # Weak, so that a closed group's windows are unmapped.
         self._group = weakref.ref(group)
 
-    def _find_group(self, call: TokenSend | ResultSend) -> WindowGroup:
-        if (group := find_group(call.group)) is None or group is not self._group():
-            self._adopt(group := _checked_group(call))
+    def _checked_group(self) -> WindowGroup:
+        op, group = self.op, find_group(self._group_name)
+        if group is None or not group.window.is_cpu:
+            rule = (
+                "for CPU tensors it must be the name of CPU windows from open_windows(), still open"
+            )
+            refuse(op, "group", repr(self._group_name), rule)
+        if self._world_size != group.world_size:
+            refuse(op, "world_size", self._world_size, f"the group has {group.world_size} ranks")
         return group
 
     def _is_clear(self, group: WindowGroup, peers: Sequence[Peer]) -> bool:
         """Whether all receivers are mapped, reachable, and as they were when they were checked."""
-        ranks = [*itertools.compress(range(len(peers)), self._row_counts), *self._signalled]
-        if not (peers and self._mapped.issuperset(ranks)) or group.why_unreachable(ranks):
+        if not peers:
             return False
-        fitting = self._fitting
+        ranks, clear = (
+            [*itertools.compress(self._ranks, self._row_counts), *self._signalled],
+            self._clear,
+        )
         for rank in ranks:
-            if rank not in fitting or peers[rank].holder is not fitting[rank]:
+            if rank not in clear or peers[rank].holder is not clear[rank]:
                 return False
-        return True
+        return not group.why_unreachable(ranks)
 
     def _check_receivers(
         self, group: WindowGroup, peers: Sequence[Peer], timeout_s: float | None
     ) -> tuple[dict[int, int], "_Patience"]:
         """Waits for their holders. Returns the rows for each rank, and the patience left."""
         rows_to = dict.fromkeys(self._signalled, 0) | rows_by_rank(self._row_counts)
-        patience = _Patience(self._op, group, rows_to, timeout_s)
+        patience = _Patience(self.op, group, rows_to, timeout_s)
         for rank in rows_to:
             patience.await_holder(peer := peers[rank])
-            if (holder := peer.holder) is not self._fitting.get(rank):
-                self._check_receiver(peer)
-                self._fitting[rank] = holder
+            holder = peer.holder
+            self._check_receiver(peer)
+            if rank in self._mapped:
+                self._clear[rank] = holder
         return rows_to, patience
 
     def _check_receiver(self, peer: Peer) -> None:
@@ -101,7 +111,8 @@ class PreparedTokenSend(_PreparedSend):
         self._window, self._row_bytes, self._batch = window, row_bytes, batch
         self._sizes = (sessions * micro_batches, batch, slots)
         self._index_ends = sessions, micro_batches, layers
-        self._offsets = functools.cache(functools.partial(_offsets, window))
+        self._places: dict[tuple[int, int, int], tuple[int, int]] = {}
+        self._own_window, self._own_sizes = call.own_window, (micro_batches, batch, slots)
         self._layer_table_bytes = WORD_BYTES * table_rows * table_width
         has_scales_by_layer = call.scales is not None and len(call.scales) > 1
         self._layer_scales_bytes = SCALE_BYTES * table_rows * hidden * has_scales_by_layer
@@ -126,38 +137,62 @@ class PreparedTokenSend(_PreparedSend):
         )
         self._address = ctypes.addressof(self._native)
 
-    def run(self, call: TokenSend) -> None:
-        op, native, kernels = self._op, self._native, self._kernels
-        group = self._find_group(call)
+    def run(
+        self,
+        x: Tensor,
+        session_id: Tensor,
+        micro_batch_id: Tensor,
+        layer_id: Tensor,
+        expert_ids: Tensor,
+        table: Tensor,
+        *_: object,
+        scales: Tensor | None = None,
+        active_mask: Tensor | None = None,
+        timeout_s: float | None = None,
+        **__: object,
+    ) -> None:
+        op, native, kernels = self.op, self._native, self._kernels
+        if (group := find_group(self._group_name)) is None or group is not self._group():
+            self._adopt(group := self._checked_group())
         peers = group.peers  # which keeps the windows mapped, even if another thread closes them
-        sessions, micro_batches, layers = self._index_ends
-        native.session = session = _checked_index(op, "session_id", call.session_id, sessions)
-        micro_batch = _checked_index(op, "micro_batch_id", call.micro_batch_id, micro_batches)
-        native.layer = layer = _checked_index(op, "layer_id", call.layer_id, layers)
-        native.record_offset, native.rows_offset = self._offsets(session, micro_batch)
+        (session,), (micro_batch,) = session_id.tolist(), micro_batch_id.tolist()
+        (layer,) = layer_id.tolist()
+        # The indices are seldom new, and only those that are in range are remembered.
+        if (place := self._places.get((session, micro_batch, layer))) is None:
+            place = self._find_place(session, micro_batch, layer)
+        native.session, native.layer = session, layer
+        native.record_offset, native.rows_offset = place
 
-        x, expert_ids = call.x.contiguous(), call.expert_ids.contiguous()
-        table = call.expert_rank_table.contiguous()
+        x, expert_ids, table = x.contiguous(), expert_ids.contiguous(), table.contiguous()
         native.x, native.expert_ids = x.data_ptr(), expert_ids.data_ptr()
         native.table = table.data_ptr() + layer * self._layer_table_bytes
-        if call.scales is not None:
-            scales = call.scales.contiguous()
+        if scales is not None:
+            scales = scales.contiguous()
             native.smoothing = scales.data_ptr() + layer * self._layer_scales_bytes
-        if call.active_mask is not None:
-            active_mask = call.active_mask.contiguous()
+        if active_mask is not None:
+            active_mask = active_mask.contiguous()
             native.active_mask = active_mask.data_ptr()
         if kernels.route_tokens(self._address) != DONE:
-            _refuse_route(call, layer, native.fault)
-        if call.active_mask is not None and native.active < self._batch:
-            own, sizes = peers[group.rank], tuple(call.attn_token_info_table_shape)
-            _check_holder(op, own, ATTENTION, sizes, "active_mask needs ")
-            native.own_flags = own.address + call.own_window.flags_offset(micro_batch)
+            _refuse_route(op, expert_ids, table, layer, native.fault)
+        if active_mask is not None and native.active < self._batch:
+            own = peers[group.rank]
+            _check_holder(op, own, ATTENTION, self._own_sizes, "active_mask needs ")
+            native.own_flags = own.address + self._own_window.flags_offset(micro_batch)
 
         if self._is_clear(group, peers):
             native.destinations = self._to_mapped.address
             if kernels.tokens_turn(self._address, 0, 0) == DONE:
                 return
-        self._wait_and_write(group, peers, micro_batch, call.timeout_s)
+        self._wait_and_write(group, peers, micro_batch, timeout_s)
+
+    def _find_place(self, session: int, micro_batch: int, layer: int) -> tuple[int, int]:
+        """The offsets of the record and of its rows."""
+        indices, window = (session, micro_batch, layer), self._window
+        for name, index, end in zip(_INDEX_NAMES, indices, self._index_ends, strict=True):
+            _check_index(self.op, name, index, end)
+        place = window.record_offset(session, micro_batch), window.rows_offset(session, micro_batch)
+        self._places[indices] = place
+        return place
 
     def _wait_and_write(
         self, group: WindowGroup, peers: Sequence[Peer], micro_batch: int, timeout_s: float | None
@@ -181,8 +216,8 @@ class PreparedTokenSend(_PreparedSend):
         delivery.post(group.address, flag)
 
     def _check_receiver(self, peer: Peer) -> None:
-        _check_holder(self._op, peer, FFN, self._sizes, stride=self._window.row_stride)
-        _check_room(self._op, peer, self._window.bytes_needed(self._row_bytes))
+        _check_holder(self.op, peer, FFN, self._sizes, stride=self._window.row_stride)
+        _check_room(self.op, peer, self._window.bytes_needed(self._row_bytes))
 
 
 class PreparedResultSend(_PreparedSend):
@@ -208,38 +243,53 @@ class PreparedResultSend(_PreparedSend):
         )
         self._address = ctypes.addressof(self._native)
 
-    def run(self, call: ResultSend) -> None:
-        op, native, kernels = self._op, self._native, self._kernels
-        group = self._find_group(call)
+    def run(
+        self,
+        x: Tensor,
+        sessions: Tensor,
+        micro_batches: Tensor,
+        tokens: Tensor,
+        slots: Tensor,
+        count: Tensor,
+        *_: object,
+        attn_rank_table: Tensor | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        op, native, kernels = self.op, self._native, self._kernels
+        if (group := find_group(self._group_name)) is None or group is not self._group():
+            self._adopt(group := self._checked_group())
         peers = group.peers  # which keeps the windows mapped, even if another thread closes them
-        count = call.actual_token_num
-        native.rows = _checked_index(op, "actual_token_num", count, self._capacity + 1)
-        rows = call.x, call.session_ids, call.micro_batch_ids, call.token_ids, call.expert_offsets
-        dense = tuple(map(Tensor.contiguous, rows))
-        native.x, native.sessions, native.micro_batch_ids, native.token_ids, native.slot_ids = map(
-            Tensor.data_ptr, dense
+        (native.rows,) = (rows,) = count.tolist()
+        if not 0 <= rows <= self._capacity:
+            _check_index(op, "actual_token_num", rows, self._capacity + 1)
+        x, sessions, micro_batches = (
+            x.contiguous(),
+            sessions.contiguous(),
+            micro_batches.contiguous(),
         )
-        if call.attn_rank_table is not None:
-            table = call.attn_rank_table.contiguous()
-            native.rank_table = table.data_ptr()
+        tokens, slots = tokens.contiguous(), slots.contiguous()
+        native.x, native.sessions = x.data_ptr(), sessions.data_ptr()
+        native.micro_batch_ids = micro_batches.data_ptr()
+        native.token_ids, native.slot_ids = tokens.data_ptr(), slots.data_ptr()
+        if attn_rank_table is not None:
+            attn_rank_table = attn_rank_table.contiguous()
+            native.rank_table = attn_rank_table.data_ptr()
         if kernels.route_results(self._address) != DONE:
             native.fault.refuse(op, f"{native.fault.what}[{native.fault.position}]")
 
-        delivery = self._to_mapped
-        if not self._is_clear(group, peers):
-            rows_to, _ = self._check_receivers(group, peers, call.timeout_s)
-            delivery = Delivery(peers, rows_to, self._row_bytes)
+        if self._is_clear(group, peers):
+            native.destinations = self._to_mapped.address
+            kernels.results_turn(self._address)
+            return
+        rows_to = self._check_receivers(group, peers, timeout_s)[0]
+        delivery = Delivery(peers, rows_to, self._row_bytes)
         native.destinations = delivery.address
         kernels.results_turn(self._address)
         delivery.post(group.address)
 
     def _check_receiver(self, peer: Peer) -> None:
-        _check_holder(self._op, peer, ATTENTION, self._sizes)
-        _check_room(self._op, peer, self._window.bytes_needed(self._row_bytes))
-
-
-def _offsets(window: FfnWindow, session: int, micro_batch: int) -> tuple[int, int]:
-    return window.record_offset(session, micro_batch), window.rows_offset(session, micro_batch)
+        _check_holder(self.op, peer, ATTENTION, self._sizes)
+        _check_room(self.op, peer, self._window.bytes_needed(self._row_bytes))
 
 
 class _Patience:
@@ -283,20 +333,9 @@ def _ask_if_free(group: WindowGroup, peer: Peer, flag: int, waited_ns: int, leng
     return DONE if group.wait_for(lambda: not peer.holds(flag), seconds) else PENDING
 
 
-def _checked_group(call: TokenSend | ResultSend) -> WindowGroup:
-    group = find_group(call.group)
-    if group is None or not group.window.is_cpu:
-        rule = "for CPU tensors it must be the name of CPU windows from open_windows(), still open"
-        refuse(call.op, "group", repr(call.group), rule)
-    if call.world_size != group.world_size:
-        refuse(call.op, "world_size", call.world_size, f"the group has {group.world_size} ranks")
-    return group
-
-
-def _checked_index(op: str, name: str, tensor: Tensor, end: int) -> int:
-    if not 0 <= (index := int(tensor.item())) < end:
+def _check_index(op: str, name: str, index: int, end: int) -> None:
+    if not 0 <= index < end:
         refuse(op, name, index, f"it must be from 0 to {end - 1}")
-    return index
 
 
 def _check_holder(
@@ -322,11 +361,11 @@ def _check_room(op: str, peer: Peer, needed: int) -> None:
         refuse(op, name, peer.window_bytes, f"the shape lists need {needed} bytes")
 
 
-def _refuse_route(call: TokenSend, layer: int, fault: Fault) -> None:
+def _refuse_route(op: str, expert_ids: Tensor, table: Tensor, layer: int, fault: Fault) -> None:
     def index(tensor: Tensor) -> str:
         return ", ".join(map(str, numpy.unravel_index(fault.position, tensor.shape[1:])))
 
     if fault.what == "expert_ids":
-        fault.refuse(call.op, f"expert_ids[0, {index(call.expert_ids)}]")
-    place = f"expert_rank_table[{layer}, {index(call.expert_rank_table)}]"
-    fault.refuse(call.op, f"{fault.what} in {place}")
+        fault.refuse(op, f"expert_ids[0, {index(expert_ids)}]")
+    place = f"expert_rank_table[{layer}, {index(table)}]"
+    fault.refuse(op, f"{fault.what} in {place}")
