@@ -74,10 +74,8 @@ class _PreparedSend:
         """Whether all receivers are mapped, reachable, and as they were when they were checked."""
         if not peers:
             return False
-        ranks, clear = (
-            [*itertools.compress(self._ranks, self._row_counts), *self._signalled],
-            self._clear,
-        )
+        ranks = [*itertools.compress(self._ranks, self._row_counts), *self._signalled]
+        clear = self._clear
         for rank in ranks:
             if rank not in clear or peers[rank].holder is not clear[rank]:
                 return False
