@@ -139,3 +139,9 @@ def test_shared_keys_are_not_copied_for_each_entry_on_the_npu(mode, npu):
         out = ext.flex_attention(query, key, value, mask_mod=by_entry, kernel_options=options)
         out.sum().backward()
     assert counted.peak_bytes < 24 * key.nbytes  # Copies of both, and their gradients, are 256.
+
+
+@in_modes(CPP)
+def test_a_learned_scalar(mode):
+    factor = torch.tensor(0.7, requires_grad=True)
+    check(mode.attention(), make_qkv(), lambda s, b, h, i, j: s * factor, learned=[factor])

@@ -56,7 +56,7 @@ def our_attributes():
         and ast.unparse(node.value) == "self"
     }
     functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    return stored | functions | {"_npu_ext_mark", "_npu_ext_documents"}
+    return stored | functions | {"_npu_ext_mark", "_npu_ext_documents", "_npu_ext_function"}
 
 
 def names_in(tree):

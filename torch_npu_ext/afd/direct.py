@@ -1,6 +1,6 @@
 """The workers' steps on the CPU: the ops' kernels, with arguments that are prepared once.
 
-The dispatcher and the ops' checks would take several times as long as a small batch does, and the
+The dispatcher and the ops' checks would take about as long as a small batch does, and the
 layout has settled all that they check. Both ends being ours, a rank also gets each token only
 once, however many of its experts the token goes to.
 """

@@ -226,7 +226,7 @@ class _Renderer:
                 totals.append(f"{self._type(grad)} total{load}{{}};")
                 use = f"total{load} += {share};"
                 at_end.append(f"add_lanes({base}, total{load});")
-            uses.append((max(grad, *self._nodes[load].args), use))
+            uses.append((max([grad, *self._nodes[load].args]), use))
             outputs.append(grad)
         if self._summed_in_columns:
             at_end.append("columns.owed_to = &gradients, columns.copy = copy;")
