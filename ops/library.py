@@ -100,17 +100,8 @@ def autocast_to(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if dtype.is_floating_point and _is_autocast(tensor) else tensor
 
 
-def register_autocast(op: Any, cast_first: int) -> None:
-    """Casts the leading arguments. torch.library.register_autocast would fix one dtype."""
-
-    def cast(*args: Any) -> tuple[Any, ...]:
-        return *map(autocast_input, args[:cast_first]), *args[cast_first:]
-
-    register_autocast_rule(op, cast)
-
-
 def register_autocast_rule(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
-    """`cast` maps the positional arguments."""
+    """`cast` maps the positional arguments. torch.library.register_autocast would fix one dtype."""
 
     def kernel(key: str, *args: Any, **kwargs: Any) -> Any:
         args = cast(*args)

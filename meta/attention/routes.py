@@ -52,17 +52,23 @@ REPLAYED_DROPOUT = Obstacle(
     reason="the vendor's dropout takes its seed from the host, which an aclgraph would freeze",
     way_out="Run this call outside the aclgraph.",
 )
+# The first pass of a reentrant checkpoint runs without gradients. If that let it take a fused route
+# and the second pass took `portable`, they would drop different weights.
+MAYBE_LEARNED = Obstacle(
+    cause="maybe_learned",
+    reason="with dropout the route must not depend on whether score_mod's tensor is being trained",
+    way_out="If that tensor is fixed, force the route 'fused'.",
+)
 NARROW_KEYS = Obstacle(
     cause="narrow_keys",
     reason="it takes no keys or values in a narrower dtype than the query's",
     way_out="Give all three one dtype.",
 )
 PYTHON_MOD = "python_mod"
+_OF_THE_OP = (ROW_MAX, LEARNED, DROPOUT, REPLAYED_DROPOUT, MAYBE_LEARNED, NARROW_KEYS)
 # What the route that serves every call accepts. Mods outside the closed set never reach the op:
 # portable/python/ runs them for that route.
-EVERY_FEATURE = frozenset(
-    {PYTHON_MOD, *(f.cause for f in (ROW_MAX, LEARNED, DROPOUT, REPLAYED_DROPOUT, NARROW_KEYS))}
-)
+EVERY_FEATURE = frozenset({PYTHON_MOD, *(f.cause for f in _OF_THE_OP)})
 VENDOR_FEATURES = frozenset(feature.cause for feature in (ROW_MAX, DROPOUT, NARROW_KEYS))
 
 

@@ -12,9 +12,9 @@ from torch_npu_ext.meta.attention.routes import has_no_pairs
 from torch_npu_ext.npu.job import NpuJob
 from torch_npu_ext.ops.attention import converters, flops, warm_up
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job, for_backward
-from torch_npu_ext.ops.attention.pair import Pair, as_promised
+from torch_npu_ext.ops.attention.pair import Pair, as_promised, autocast_qkv
 from torch_npu_ext.ops.attention.routes import FLEX, routes_named
-from torch_npu_ext.ops.library import register_autocast
+from torch_npu_ext.ops.library import register_autocast_rule
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
@@ -52,7 +52,7 @@ _pair = Pair(
     FLEX, Arguments, (_forward_kernel, _fake_forward), (_backward_kernel, meta.fake_backward)
 )
 flex_attention, flex_attention_backward = _pair.forward, _pair.backward
-register_autocast(flex_attention, cast_first=3)
+register_autocast_rule(flex_attention, autocast_qkv)
 register_converter(flex_attention, converters.convert_forward)
 register_converter(flex_attention_backward, converters.convert_backward)
 flops.register(FLEX, Arguments, flops.flex_pairs)

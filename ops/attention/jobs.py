@@ -9,6 +9,7 @@ from torch_npu_ext.meta.attention.hints import Hints, parse_hints
 from torch_npu_ext.meta.attention.routes import (
     DROPOUT,
     LEARNED,
+    MAYBE_LEARNED,
     NARROW_KEYS,
     REPLAYED_DROPOUT,
     ROW_MAX,
@@ -17,13 +18,14 @@ from torch_npu_ext.meta.attention.routes import (
     Route,
 )
 from torch_npu_ext.mods.graph import Graph
+from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.npu.chips import check_float8
 from torch_npu_ext.npu.job import NpuJob, Remember
 from torch_npu_ext.npu.memo import Memo, memo_in_capture, memo_of
 from torch_npu_ext.npu.one_launch import OneLaunch
 from torch_npu_ext.npu.targets.eager import EagerTarget, is_capturing, stream_of
 from torch_npu_ext.ops.attention import dropout_trial, trials
-from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
+from torch_npu_ext.ops.attention.routes import AUTO, FLEX, Choice, choose
 
 
 def may_read_host(hints: Hints) -> bool:
@@ -75,9 +77,18 @@ def features_of(args: Any) -> list[Obstacle]:
         (ROW_MAX, not hints.ignores_row_max),
         (DROPOUT, args.dropout_p > 0),
         (REPLAYED_DROPOUT, hints.replayed),
+        (MAYBE_LEARNED, args.dropout_p > 0 and _may_change_route(args)),
         (NARROW_KEYS, args.key.dtype is not dtype or args.value.dtype is not dtype),
     )
     return [feature for feature, is_present in present if is_present]
+
+
+def _may_change_route(args: Any) -> bool:
+    """Whether a gradient for a captured tensor could send the call to another route."""
+    if not is_on_npu(args.query) or args.route != AUTO:
+        return False
+    read = (node.attr for node in parse(args.mods).score or () if node.op == "lookup")
+    return any(args.tensors[slot].is_floating_point() for slot in read)
 
 
 def choose_route(job: Job, args: Arguments) -> Choice:

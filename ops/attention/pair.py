@@ -23,8 +23,9 @@ from torch_npu_ext.meta.attention.flex_attention import (
     Upstream,
 )
 from torch_npu_ext.ops.library import (
+    autocast_input,
     define,
-    register_autocast,
+    register_autocast_rule,
     register_autograd_kernel,
     register_vmap_by_loop,
 )
@@ -35,6 +36,13 @@ Kernel = Callable[..., Any]
 def as_promised(result: Tensor) -> Tensor:
     """The fake kernels promise contiguous results on the NPU, where routes may return views."""
     return result.contiguous() if is_on_npu(result) else result
+
+
+def autocast_qkv(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
+    """A float64 query stays, and narrowing its keys would then lose precision for nothing."""
+    if query.dtype is torch.float64:
+        return query, key, value, *others
+    return *map(autocast_input, (query, key, value)), *others
 
 
 class Pair:
@@ -60,7 +68,7 @@ class Pair:
             *backward,
             has_gradient=True,
         )
-        register_autocast(self.backward, cast_first=0)
+        register_autocast_rule(self.backward, lambda *unchanged: unchanged)
         register_vmap_by_loop(self.forward)
         register_vmap_by_loop(self.backward)
         # With torch.library.register_autograd, torch.func.grad would raise and jvp give zeros.

@@ -18,8 +18,8 @@ from torch_npu_ext.meta.attention.flex_attention import BackwardArguments, Gradi
 from torch_npu_ext.meta.attention.sharded import ShardedArguments
 from torch_npu_ext.ops.attention import flops
 from torch_npu_ext.ops.attention.jobs import for_backward
-from torch_npu_ext.ops.attention.pair import Pair, as_promised
-from torch_npu_ext.ops.library import define, register_autocast
+from torch_npu_ext.ops.attention.pair import Pair, as_promised, autocast_qkv
+from torch_npu_ext.ops.library import define, register_autocast_rule
 from torch_npu_ext.parallel import ring
 
 NAME = "sharded_flex_attention"
@@ -51,7 +51,7 @@ _pair = Pair(
     (_backward_kernel, meta.fake_backward),
 )
 sharded_flex_attention = _pair.forward
-register_autocast(sharded_flex_attention, cast_first=3)
+register_autocast_rule(sharded_flex_attention, autocast_qkv)
 register_converter(_pair.forward, _refuse_ge)
 register_converter(_pair.backward, _refuse_ge)
 flops.register(

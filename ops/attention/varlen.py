@@ -10,7 +10,7 @@ from torch_npu_ext.meta.attention.arguments import VarlenArguments
 from torch_npu_ext.meta.attention.flex_attention import FLOAT8_DTYPES
 from torch_npu_ext.ops.attention import converters, flops, warm_up
 from torch_npu_ext.ops.attention.jobs import for_backward
-from torch_npu_ext.ops.attention.pair import Pair
+from torch_npu_ext.ops.attention.pair import Pair, autocast_qkv
 from torch_npu_ext.ops.attention.routes import VARLEN
 from torch_npu_ext.ops.attention.varlen_jobs import choose_route, eager_job
 from torch_npu_ext.ops.library import autocast_input, autocast_to, register_autocast_rule
@@ -39,9 +39,11 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> tuple[Any, ...]:
     """Casting a cache would copy all of it, so there the query takes the cache's dtype."""
-    if key.dim() == 4 and key.dtype not in FLOAT8_DTYPES:
-        return autocast_to(key.dtype, query), key, value, *others
-    return *map(autocast_input, (query, key, value)), *others
+    if key.dim() != 4:
+        return autocast_qkv(query, key, value, *others)
+    wider = max(key.dtype, value.dtype, key=lambda dtype: dtype.itemsize)
+    query = autocast_input(query) if wider in FLOAT8_DTYPES else autocast_to(wider, query)
+    return query, key, value, *others
 
 
 _pair = Pair(

@@ -1,5 +1,6 @@
 """dropout_p. Values that are the identity show which weights a seed drops, on any route."""
 
+import functools
 import itertools
 
 import pytest
@@ -28,9 +29,11 @@ from harness import (
     routes_taken,
 )
 from oracle import reference
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torch_npu_ext as ext
+from torch_npu_ext import sim
 
 pytestmark = may_take_portable
 P = 0.3
@@ -112,15 +115,19 @@ def test_each_call_draws_anew_even_within_one_graph(mode):
 
 
 @in_modes(CPP, NPU, AOT, INDUCTOR)
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_a_checkpoint_repeats_the_bits(mode, use_reentrant):
-    def attend(*qkv):
-        return ext.flex_attention(*qkv, dropout_p=P).square()
+@pytest.mark.parametrize(
+    ("use_reentrant", "has_bias"), [(False, False), (True, False), (True, True)]
+)
+def test_a_checkpoint_repeats_the_bits(mode, use_reentrant, has_bias):
+    def attend(table, *qkv):
+        bias = table * 2  # In the first pass of a reentrant checkpoint, this needs no gradient.
+        score_mod = (lambda s, b, h, i, j: s + bias[j]) if has_bias else None
+        return ext.flex_attention(*qkv, score_mod, dropout_p=P).square()
 
-    query, key, value = make_qkv(32)
+    (query, key, value), table = make_qkv(32), torch.randn(32, requires_grad=True)
     identity = identity_like(value, 32)
     run = mode.compile(lambda *qkv: checkpoint(attend, *qkv, use_reentrant=use_reentrant))
-    squares = run(query, key, identity)
+    squares = run(table, query, key, identity)
     squares.sum().backward()
     weights = squares.detach().sqrt()
     assert (weights == 0).any()
@@ -286,3 +293,24 @@ def test_the_950_which_draws_inside_its_kernel_drops_alike_both_ways():
     with as_a_950(), routes_taken() as taken:
         check_dropout(NPU.attention(), make_qkv(50, dtype=HALF), mask_mod=causal)
     assert taken.backward == ["fused_band"]
+
+
+@in_modes(CPP, NPU)
+def test_a_graph_traced_on_real_tensors_draws_anew(mode):
+    qkv = moved(make_qkv(grad=False), mode.device)
+    ext.flex_attention(*qkv, dropout_p=P)  # The route's trial is no part of the graph.
+    graph = make_fx(lambda *inputs: ext.flex_attention(*inputs, dropout_p=P))(*qkv)
+    assert not torch.equal(graph(*qkv), graph(*qkv))
+
+
+@pytest.mark.npu
+@pytest.mark.simulator
+def test_the_bits_of_packed_sequences_keep_to_the_budget_too(monkeypatch):
+    batch = varlen_oracle.packed([256], heads=32, dtype=HALF, grad=False)
+    attend = functools.partial(varlen_oracle.attention(NPU), **batch.arguments, dropout_p=P)
+    attend()
+    # The mask fits in this, and a bit for each pair of each head does not.
+    monkeypatch.setenv("TORCH_NPU_EXT_BUDGET_MIB", "0.2")
+    with sim.counters() as counted:
+        attend()
+    assert counted.launches["npu::npu_fusion_attention"] == 2

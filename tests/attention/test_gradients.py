@@ -16,6 +16,7 @@ from harness import (
     assert_close,
     assert_same_gradients,
     causal,
+    check,
     every_npu_mode,
     in_modes,
     make_qkv,

@@ -152,11 +152,18 @@ def test_a_narrow_cache_is_written_and_read(mode):
     assert_close(out, varlen_oracle.expected(wide)[0])
 
 
-def test_autocast_leaves_float8_as_it_is():
+def test_autocast_leaves_the_keys_of_a_float64_query():
+    qkv = in_dtypes(make_qkv(), MIXES[2])
+    with torch.autocast("cpu", bfloat16):
+        assert_close(ext.flex_attention(*qkv), reference(*qkv)[0])
+
+
+@pytest.mark.parametrize(("of_values", "of_out"), [(e5m2, bfloat16), (float16, float16)])
+def test_autocast_copies_no_cache(of_values, of_out):
     batch = varlen_oracle.paged([(1, 70), (20, 150)], unused=0)
-    query, key, value = in_dtypes(batch.qkv, (float32, e4m3, e5m2), grad=False)
+    query, key, value = in_dtypes(batch.qkv, (float32, e4m3, of_values), grad=False)
     arguments = batch.changed(query=query, key=key, value=value).arguments
     with torch.autocast("cpu", bfloat16), torch.profiler.profile(profile_memory=True) as profile:
         out = ext.varlen_attn(**arguments)
-    assert torch.equal(out, ext.varlen_attn(**{**arguments, "query": query.bfloat16()}))
+    assert torch.equal(out, ext.varlen_attn(**{**arguments, "query": query.to(of_out)}))
     assert max(event.self_cpu_memory_usage for event in profile.events()) < key.nbytes

@@ -56,7 +56,11 @@ def our_attributes():
         and ast.unparse(node.value) == "self"
     }
     functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    return stored | functions | {"_npu_ext_mark", "_npu_ext_documents", "_npu_ext_function"}
+    return (
+        stored
+        | functions
+        | {"_npu_ext_mark", "_npu_ext_documents", "_npu_ext_function", "_npu_ext_is_shard"}
+    )
 
 
 def names_in(tree):

@@ -133,6 +133,7 @@ def test_transformers_tensor_parallel(ranks, mode, tmp_path):
 def check_refusals():
     model, batch, mesh = tiny("llama"), batch_of("packed"), mesh_of("cpu", 4)
     dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    tokens = {"input_ids": batch["input_ids"]}
     classifier = transformers.LlamaForSequenceClassification(model.config)
     for changes, words in (
         ({"model": tiny("llama", "sdpa")}, "attention is 'sdpa'"),
@@ -141,6 +142,8 @@ def check_refusals():
         ({"model": tiny("lfm2", layer_types=["conv", "full_attention"])}, r"type \['conv'\]"),
         ({"model": tiny("llama", rope_parameters=dynamic)}, "rotary embedding adapts"),
         ({"model": classifier}, "loss is not a causal model's"),
+        ({"model": tiny("llama", attn_temperature_tuning=True)}, "attn_temperature_tuning"),
+        ({"model": tiny("roberta", is_decoder=True), "batch": tokens}, "numbers its tokens"),
         ({"mesh": mesh_of("cpu", 2, 2)}, "mesh is"),
         ({"batch": {**batch, "token_type_ids": None}}, r"has \['token_type_ids'\]"),
         ({"batch": {**batch, "labels": batch["labels"][:, 1:]}}, r"labels has shape \(1, 60\)"),
@@ -155,6 +158,13 @@ def check_refusals():
     length = own["input_ids"].shape[1]
     with pytest.raises(ValueError, match="for the tokens of one rank only"):
         model(**own | {"attention_mask": torch.ones(1, 1, length, length, dtype=torch.bool)})
+
+    def without_keywords(module, args, kwargs):
+        return args, {name: value for name, value in kwargs.items() if "npu_ext" not in name}
+
+    model.model.layers[0].self_attn.register_forward_pre_hook(without_keywords, with_kwargs=True)
+    with pytest.raises(ValueError, match="does not hand its keywords on"):
+        model(**own)
 
 
 @pytest.mark.quick

@@ -13,8 +13,8 @@ from torch_npu_ext.meta.attention.captures import check_plain
 from torch_npu_ext.meta.attention.dropout import check_probability
 from torch_npu_ext.meta.attention.flex_attention import check_rank, shares_keys
 from torch_npu_ext.mods.tracer import Mod
+from torch_npu_ext.ops.attention.pair import autocast_qkv
 from torch_npu_ext.ops.attention.routes import AUTO, FLEX
-from torch_npu_ext.ops.library import autocast_input
 
 # torch's other options are in capitals, and any may have a prefix.
 _TORCH_LOWERCASE_OPTIONS = (
@@ -44,7 +44,7 @@ class Operands(NamedTuple):
 
     def autocast(self) -> "Operands":
         """As the op's autocast rule would leave them."""
-        query, key, value = map(autocast_input, (self.query, self.key, self.value))
+        query, key, value = autocast_qkv(self.query, self.key, self.value)
         return self._replace(query=query, key=key, value=value)
 
 

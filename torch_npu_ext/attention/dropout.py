@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu_ext.compat.autograd import inside_transform
 from torch_npu_ext.compat.torchair import is_npugraph_ex_tracing
-from torch_npu_ext.compat.tracing import has_values
+from torch_npu_ext.compat.tracing import has_values, is_recording_graph
 from torch_npu_ext.meta.attention.arguments import is_on_npu
 from torch_npu_ext.meta.attention.dropout import SEED_SHAPE
 from torch_npu_ext.npu import vendor_dropout
@@ -16,10 +16,16 @@ from torch_npu_ext.npu.targets.eager import is_capturing
 
 def draw_seed(query: Tensor) -> Tensor:
     """From the default generator of the query's device."""
-    if is_on_npu(query) and has_values(query) and not inside_transform() and not is_capturing():
+    if is_on_npu(query) and _is_plain_eager(query):
         return vendor_dropout.take_state(query.device)
     # torchair draws integers through float32, so a higher bound would add no bits there.
     return torch.randint(2**31, SEED_SHAPE, device=query.device)
+
+
+def _is_plain_eager(query: Tensor) -> bool:
+    """Anything that records the call would keep a seed from the host as a constant."""
+    is_recorded = is_recording_graph() or torch.jit.is_tracing() or is_capturing()
+    return has_values(query) and not is_recorded and not inside_transform()
 
 
 def seeded(arguments: Any) -> Any:

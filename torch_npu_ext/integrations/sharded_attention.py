@@ -3,12 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_npu_ext.attention.flex import flex_attention
 from torch_npu_ext.mods.tracer import Mod
 
 KEYWORD = "npu_ext_sequences"
+
+
+def marked_mask(rows: int, length: int, device: torch.device) -> Tensor:
+    """With a mask, transformers does not look for documents in one rank's positions.
+
+    The mark travels with the mask, and so reveals a layer that drops KEYWORD on the way.
+    """
+    mask = torch.ones(rows, length, dtype=torch.bool, device=device)
+    mask._npu_ext_is_shard = True  # type: ignore[attr-defined]
+    return mask
+
+
+def is_marked(mask: Any) -> bool:
+    return bool(getattr(mask, "_npu_ext_is_shard", False))
 
 
 class Sequences:

@@ -45,7 +45,7 @@ def shard_batch(
         Keyword arguments. The mean over the ranks of the loss, and of each gradient, is that of the
         whole batch, which is what DDP and FSDP compute.
     """
-    _check_model(_unwrapped(model), has_labels="labels" in batch or "shift_labels" in batch)
+    _check_model(_unwrapped(model), batch)
     tokens = _checked_tokens(batch, mesh)
     (rows, length), ranks, device = tokens.shape[:2], mesh.size(), tokens.device
     order = balanced_order(length, ranks if balanced else 1, device)
@@ -54,8 +54,7 @@ def shard_batch(
     whole["position_ids"] = batch.get("position_ids", torch.arange(length, device=device)[None])
     is_token = batch.get("attention_mask")
     arguments = {
-        # With a mask, transformers does not look for documents in this rank's positions.
-        "attention_mask": torch.ones(rows, len(own), dtype=torch.bool, device=device),
+        "attention_mask": sharded_attention.marked_mask(rows, len(own), device),
         "use_cache": False,
         sharded_attention.KEYWORD: sharded_attention.Sequences(
             mesh=mesh,
@@ -132,7 +131,7 @@ def _unwrapped(model: torch.nn.Module) -> Any:
     return inner
 
 
-def _check_model(model: Any, has_labels: bool) -> None:
+def _check_model(model: Any, batch: Mapping[str, Any]) -> None:
     """Each of these would make a rank compute on its own tokens alone, with no error."""
     config = model.config.get_text_config()
     if (implementation := attention_of(config)) != NAME:
@@ -144,6 +143,12 @@ def _check_model(model: Any, has_labels: bool) -> None:
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     convolves = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    has_labels = "labels" in batch or "shift_labels" in batch
+    # RoBERTa's family counts from its padding token's id.
+    counts_itself = "position_ids" not in batch and any(
+        hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
+    )
+    tunes = getattr(config, "attn_temperature_tuning", False)
     for is_so, reason in (
         (model.config.is_encoder_decoder, "it has an encoder and a decoder"),
         (not model.is_backend_compatible(), "it may not hand its keywords on to the attention"),
@@ -151,6 +156,8 @@ def _check_model(model: Any, has_labels: bool) -> None:
         (other_layers, f"it has layers of type {sorted(other_layers)}"),
         (convolves, "it has a convolution along the sequence"),
         (ropes & _ADAPTIVE_ROPES, "its rotary embedding adapts to the length of the call"),
+        (counts_itself, "it numbers its tokens in its own way, and the batch has no position_ids"),
+        (tunes, "attn_temperature_tuning goes by a token's place in the call"),
         (has_labels and model.loss_type != "ForCausalLM", "its loss is not a causal model's"),
     ):
         if is_so:

@@ -103,6 +103,7 @@ def _function_mask(
     **_: Any,
 ) -> BlockMask:
     """A BlockMask of one partial block. Kernels skip hidden tiles from the function alone."""
+    is_shard = not torch.compiler.is_compiling() and sharded_attention.is_marked(attention_mask)
     # A static cache advances its offsets in place, before the layers use this mask.
     first_query = q_offset.clone() if isinstance(q_offset, Tensor) else q_offset
     first_key = kv_offset.clone() if isinstance(kv_offset, Tensor) else kv_offset
@@ -132,6 +133,7 @@ def _function_mask(
     if counts.device.type == "npu":
         set_mark(block_mask, ALL_PARTIAL)
     block_mask._npu_ext_function = mask_function  # type: ignore[attr-defined]
+    block_mask._npu_ext_is_shard = is_shard  # type: ignore[attr-defined]
     let_generate_take(block_mask)
     return block_mask
 
@@ -188,6 +190,11 @@ def attention(
     if (sequences := kwargs.get(sharded_attention.KEYWORD)) is not None:
         mask_mod = sequences.within(_mask_of_positions(attention_mask, position_bias))
         block_mask = same_document = None
+    elif block_mask is not None and sharded_attention.is_marked(block_mask):
+        raise ValueError(
+            f'attn_implementation="{NAME}": the batch is from shard_batch, but the layer around '
+            f"{type(module).__name__} does not hand its keywords on, so it would see one rank only."
+        )
     elif block_mask is not None and _is_ours(block_mask):
         if (both := _within_documents(block_mask, module, query, key, kwargs)) is not None:
             mask_mod, block_mask = both, None

@@ -40,6 +40,15 @@ def _backward(job: NpuJob, plan: OneLaunch, upstream: Upstream, wanted: Wanted) 
     )
 
 
+def within_budget(job: NpuJob, launch: OneLaunch | Obstacle) -> OneLaunch | Obstacle:
+    if isinstance(launch, Obstacle) or not job.call.dropout:
+        return launch
+    pairs = launch.count_laid_out() if launch.count_laid_out else math.prod(job.call.extents)
+    if is_static(pairs) and vendor.dropout_bytes(job.facts, pairs) > budget_bytes():
+        return vendor.not_this_route("budget", "dropout's bits are larger than the budget")
+    return launch
+
+
 def route(
     name: str, plan: Callable[[NpuJob], OneLaunch | Obstacle], takes_bias: bool = False
 ) -> Route:
@@ -50,12 +59,7 @@ def route(
             return obstacle
         if vendor.has_bias(job.facts) and not takes_bias:
             return vendor.not_this_route("bias", "score_mod adds a bias")
-        if isinstance(launch := plan(job), Obstacle) or not job.call.dropout:
-            return launch
-        pairs = launch.count_laid_out() if launch.count_laid_out else math.prod(job.call.extents)
-        if is_static(pairs) and vendor.dropout_bytes(job.facts, pairs) > budget_bytes():
-            return vendor.not_this_route("budget", "dropout's bits are larger than the budget")
-        return launch
+        return within_budget(job, plan(job))
 
     return Route(
         name=name,

@@ -25,9 +25,9 @@ from torch_npu_ext.meta.attention.sharding import BATCH, HEAD, Sharding
 from torch_npu_ext.mods.lowering import Safe, lower
 from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.ops.attention.flex_attention import flex_attention
+from torch_npu_ext.ops.attention.pair import autocast_qkv
 from torch_npu_ext.ops.attention.routes import AUTO
 from torch_npu_ext.ops.attention.sharded import sharded_flex_attention, unrolled
-from torch_npu_ext.ops.library import autocast_input
 from torch_npu_ext.parallel.pieces import whole_sequences
 
 
@@ -95,7 +95,7 @@ def _run(args: ShardedArguments, sharding: Sharding, for_ge: bool) -> Sequence[T
     fixed: dict[str, Any] = {
         name: list(map(int, getattr(args, name))) for name in ("extents", "ints", "block_grid")
     }
-    query, key, value = (autocast_input(t.view(list(map(int, t.shape)))) for t in args.qkv)
+    query, key, value = autocast_qkv(*(t.view(list(map(int, t.shape))) for t in args.qkv))
     return unrolled(args._replace(query=query, key=key, value=value, **fixed))
 
 

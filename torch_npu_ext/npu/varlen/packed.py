@@ -20,7 +20,7 @@ from torch_npu_ext.mods.runs import Intervals, marked_queries
 from torch_npu_ext.npu import vendor_attention as vendor
 from torch_npu_ext.npu.job import NpuJob
 from torch_npu_ext.npu.memo import Memo
-from torch_npu_ext.npu.one_launch import OneLaunch
+from torch_npu_ext.npu.one_launch import OneLaunch, within_budget
 from torch_npu_ext.npu.routes import documents
 from torch_npu_ext.npu.sequences import Sequences, find_sequences
 from torch_npu_ext.npu.varlen.job import RaggedJob
@@ -73,7 +73,8 @@ def plan(job: RaggedJob) -> PackedPlan | Obstacle:
             f"it takes {documents.MAX_SEQUENCES} sequences, and none in which a query sees nothing"
         )
         return vendor.not_this_route("size", reason)
-    return PackedPlan(whole, documents.launch_for(whole, sequences))
+    launch = within_budget(whole, documents.launch_for(whole, sequences))
+    return launch if isinstance(launch, Obstacle) else PackedPlan(whole, launch)
 
 
 def _sequences(job: RaggedJob, band: Band) -> Sequences | None:

@@ -57,7 +57,9 @@ def _known_call(job: RaggedJob, group: Group | None) -> AttentionCall:
         for tensor, length in zip(known.qkv, (queries, keys, keys), strict=True)
     )
     captures = known.captures._replace(tensors=[*known.tensors, *tables])
-    return AttentionCall(query, key, value, with_padding(job.program), captures, None, job.scale)
+    return AttentionCall(
+        query, key, value, with_padding(job.program), captures, None, job.scale, job.dropout
+    )
 
 
 def _flex_job(job: RaggedJob, group: Group, qkv: Sequence[Array] | None = None) -> NpuJob:
