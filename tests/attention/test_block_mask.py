@@ -54,6 +54,8 @@ def test_signatures_start_with_torchs():
     assert parameters(ext.flex_attention) == [
         *parameters(torch_flex.flex_attention),
         ("mask_mod", None),
+        ("dropout_p", 0.0),
+        ("balanced", False),
     ]
     assert parameters(ext.explain) == [*parameters(ext.flex_attention), ("mode", "eager")]
 

@@ -116,6 +116,8 @@ def every_field():
         "SymInt[]": ([1], [True]),
         "float[]": ([0.0], [-0.0]),
         "float?": (None, 0.0),
+        "float": (0.0, 0.5),
+        "Tensor?": (None, tensor),
     }
     first, second = zip(*map(by_type.__getitem__, Arguments.SCHEMA_TYPES.values()), strict=True)
     return Arguments(*first), Arguments(*second)
