@@ -90,8 +90,8 @@ def test_the_alias_holds_our_objects_themselves(npu):
 
     expected = {name: getattr(ext.afd, name) for name in ext.afd.__all__}
     names = ("create_block_mask", "explain", "flex_attention", "varlen_attn", "write_kv_cache")
+    names += ("balanced_order", "shard_batch", "split_moe")
     expected |= {name: getattr(ext, name) for name in names}
-    expected["split_moe"] = ext.split_moe
     assert {name: getattr(torch_npu._ext, name) for name in torch_npu._ext.__all__} == expected
 
 

@@ -236,7 +236,7 @@ def test_check_has_a_case_for_every_row_of_the_table_in_every_mode():
     served = {**dict.fromkeys(on_host, modes[:1]), "triton": ("eager", "inductor")}
     assert tried == {
         *(f"{route.name}, {m}" for route in ROUTES["npu"] for m in served.get(route.name, modes)),
-        *(f"{name}, trial" for name in (*on_host, "fused_alibi")),
+        *(f"{name}, trial" for name in (*on_host, "fused_alibi", "fused")),
     }
 
 

@@ -18,10 +18,11 @@ from torch_npu_ext.attention.sharded.balance import balanced_order
 from torch_npu_ext.attention.varlen import varlen_attn
 from torch_npu_ext.compat.torch_npu import VENDOR_AFD
 from torch_npu_ext.integrations.moe.split import split_moe
+from torch_npu_ext.integrations.sharded_batch import shard_batch
 
 _ALIASED: list[Any] = [
     *(balanced_order, create_block_mask, explain),
-    *(flex_attention, split_moe, varlen_attn, write_kv_cache),
+    *(flex_attention, shard_batch, split_moe, varlen_attn, write_kv_cache),
 ]
 # What the vendor's own module holds in the releases that have it all.
 _VENDOR_AFD_NAMES = [
