@@ -10,7 +10,7 @@ import pytest
 import torch
 from afd_graphs import batch_of, check, check_handing_over, check_overlap, graph_experts
 from afd_harness import GIVE_UP_S, started
-from afd_ranks import in_threads, start_threads
+from afd_ranks import both_transports, eventually, in_threads, start_threads
 from harness import AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, in_modes
 
 from torch_npu_ext import afd
@@ -142,3 +142,23 @@ def test_a_compiler_that_is_not_callable_fails_both_sides():
     for future in start_threads(2, create):
         with pytest.raises((TypeError, RuntimeError), match="compiler is 'inductor', but it must"):
             future.result(GIVE_UP_S)
+
+
+@both_transports
+def test_a_step_serves_the_others_after_a_rank_has_closed_without_collecting(transport):
+    config, batch = dataclasses.replace(CONFIG, attention_ranks=2), batch_of(CONFIG, 3)
+
+    def create(rank, group):
+        if rank < 2:
+            return afd.AttentionWorker(config, group, transport=transport)
+        experts = graph_experts(config, rank)
+        return afd.FfnWorker(config, experts, group, transport=transport, compiler=lambda f: f)
+
+    leaving, staying, ffn = in_threads(3, create)
+    leaving.submit(*batch)
+    leaving._group.close()  # as close() does in a signal handler
+    eventually(lambda: ffn._group.peers[0].has_closed)
+    serving = started(ffn.serve)
+    with staying:
+        check(config, batch, staying(*batch))
+    serving.result(GIVE_UP_S)

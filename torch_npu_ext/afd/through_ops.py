@@ -108,6 +108,7 @@ class OpsSender:
 class OpsServer:
     def __init__(self, place: Place) -> None:
         self._layout, self._group, self._context = place
+        self._group.drops_late_results = True
         config = self._layout.config
         self._local_ids = self._layout.local_ids(self._group.rank)
         sessions = config.attention_ranks * config.micro_batches

@@ -86,7 +86,9 @@ class _PreparedSend:
     ) -> tuple[dict[int, int], "_Patience"]:
         """Waits for their holders. Returns the rows for each rank, and the patience left."""
         rows_to = dict.fromkeys(self._signalled, 0) | rows_by_rank(self._row_counts)
-        patience = _Patience(self.op, group, rows_to, timeout_s)
+        # A closed rank's window stays mapped here, and its link discards parcels.
+        needed = () if group.drops_late_results else rows_to
+        patience = _Patience(self.op, group, needed, timeout_s)
         for rank in rows_to:
             patience.await_holder(peer := peers[rank])
             holder = peer.holder

@@ -37,6 +37,8 @@ class WindowGroup:
         self.failure: str | None = None  # the first one, of any rank
         self.is_closed = False
         self.is_stopped = False  # by the holder on this window
+        # Set by an FFN worker, which must go on serving the ranks that are left.
+        self.drops_late_results = False
         self._gloo, self._replay = gloo, replay
         self._changed = threading.Condition()
         self._watcher: Callable[[], None] | None = None
