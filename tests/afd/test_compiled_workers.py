@@ -162,3 +162,13 @@ def test_a_step_serves_the_others_after_a_rank_has_closed_without_collecting(tra
     with staying:
         check(config, batch, staying(*batch))
     serving.result(GIVE_UP_S)
+
+
+@pytest.mark.compiles
+def test_ffn_workers_do_not_share_a_recompile_limit():
+    # Dynamo's settings are by thread in some releases, and the step has a thread of its own.
+    limited = torch._dynamo.config.patch(recompile_limit=1)
+    compiler, batch = torch.compile(backend="eager", fullgraph=True), batch_of(CONFIG, 3)
+    for _ in range(2):
+        with served(CONFIG, graph_experts(CONFIG, 1), lambda f: limited(compiler(f))) as worker:
+            check(CONFIG, batch, worker(*batch))

@@ -14,6 +14,7 @@ from torch_npu_ext.afd.engine import Engine, check_results
 from torch_npu_ext.afd.on_device import GraphServer
 from torch_npu_ext.afd.worker import Worker
 from torch_npu_ext.afd_runtime.npu.cards import made_current
+from torch_npu_ext.compat.frames import with_own_code
 from torch_npu_ext.compat.tracing import never_compiled
 
 Experts = Callable[[Tensor, dict[int, int], int], Tensor]
@@ -96,7 +97,7 @@ class FfnWorker(Worker):
         if self._compiler is not None:
             assert isinstance(server, GraphServer)
             self._wait = server.await_arrival
-            self._step = functools.partial(self._compiler(server.step), self._experts)
+            self._step = functools.partial(self._compiler(with_own_code(server.step)), self._experts)
         own = self._config.experts_of(self._rank)
         self._experts_in_a_layer = len(own)
         self._expert_of_local_id = (*own * self._config.layers, own[0])  # the last for the filler

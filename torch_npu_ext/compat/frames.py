@@ -1,5 +1,6 @@
 """What code that Dynamo traces can ask of it. Importing this imports no Dynamo."""
 
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,15 @@ def outside_graph(reason: str, function: Callable[..., Result], *arguments: Any)
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg=reason)
     return function(*arguments)
+
+
+def with_own_code(method: Any) -> Callable[..., Any]:
+    """A copy of a bound method. Dynamo keeps its graphs, and limits them, by code object."""
+    shared = method.__func__
+    own = types.FunctionType(
+        shared.__code__.replace(), shared.__globals__, None, shared.__defaults__, shared.__closure__
+    )
+    return types.MethodType(own, method.__self__)
 
 
 def mark_static(*tensors: Tensor) -> None:
