@@ -16,6 +16,7 @@ import afd_oracle as oracle
 import pytest
 import torch
 from afd_faults import CONFIG, exchange, move_to, serve, two_hosts, until_it_raises
+from afd_graphs import graph_experts
 from afd_harness import GIVE_UP_S
 from afd_ranks import Processes, both_transports, event, in_processes
 
@@ -23,7 +24,7 @@ from torch_npu_ext import afd
 from torch_npu_ext.afd_runtime.cpu.library import library
 from torch_npu_ext.afd_runtime.transport import segments
 
-SOAK_EXCHANGES = int(os.environ.get("AFD_SOAK_EXCHANGES", "1000"))
+SOAK_EXCHANGES = {"direct": 1000, "ops": 200}
 
 
 @pytest.fixture(autouse=True)
@@ -56,8 +57,27 @@ def test_ranks_with_nothing_to_do_carry_on(transport, attention_ranks):
     assert in_processes(attention_ranks + 2, rank_main)[-2:] == [10 * 5 * 3 + 4, 4 * 2]
 
 
+def serve_compiled(rank, transport, before_each):
+    """As `serve`, but the compiler puts all ranks on the public ops."""
+    rows, scaled = torch.tensor(0), graph_experts(CONFIG, rank)
+
+    def experts(x, counts):
+        rows.add_(counts.sum())
+        return scaled(x, counts)
+
+    def compiler(step):
+        compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+        return lambda *arguments: (before_each(), compiled(*arguments))
+
+    afd.FfnWorker(CONFIG, experts, transport=transport, compiler=compiler).serve()
+    return int(rows)
+
+
 @both_transports
-def test_uneven_batches_with_random_delays_lose_repeat_and_misroute_nothing(transport):
+@pytest.mark.parametrize("engine", ["direct", pytest.param("ops", marks=pytest.mark.compiles)])
+def test_uneven_batches_with_random_delays_lose_repeat_and_misroute_nothing(transport, engine):
+    exchanges = int(os.environ.get("AFD_SOAK_EXCHANGES", SOAK_EXCHANGES[engine]))
+
     def rank_main(rank):
         draw, values = random.Random(rank), torch.Generator().manual_seed(rank)
 
@@ -65,11 +85,13 @@ def test_uneven_batches_with_random_delays_lose_repeat_and_misroute_nothing(tran
             if draw.random() < 0.05:
                 time.sleep(draw.choice([0, 1e-4, 1e-3, 5e-3]))
 
+        if rank >= 2 and engine == "ops":
+            return serve_compiled(rank, transport, dawdle)
         if rank >= 2:
             return serve(transport=transport, before_each=dawdle)
         tokens, under_way = 0, []
         with afd.AttentionWorker(CONFIG, transport=transport) as worker:
-            for left in reversed(range(SOAK_EXCHANGES * (3, 1)[rank] // 4)):
+            for left in reversed(range(exchanges * (3, 1)[rank] // 4)):
                 batch = oracle.random_batch(CONFIG, draw.randint(1, (5, 2)[rank]), values)
                 under_way.append((batch, worker.submit(*batch)))
                 tokens += len(batch[0])
@@ -79,8 +101,8 @@ def test_uneven_batches_with_random_delays_lose_repeat_and_misroute_nothing(tran
                     assert torch.equal(pending.result(), oracle.moe_layer(CONFIG, *batch))
         return tokens
 
-    counts = in_processes(4, rank_main, patience_s=GIVE_UP_S + SOAK_EXCHANGES / 100)
-    assert sum(counts[2:]) == 3 * sum(counts[:2]) >= 3 * SOAK_EXCHANGES
+    counts = in_processes(4, rank_main, patience_s=GIVE_UP_S + exchanges / 100)
+    assert sum(counts[2:]) == 3 * sum(counts[:2]) >= 3 * exchanges
 
 
 @both_transports
