@@ -71,27 +71,79 @@ def test_one_graph_serves_every_layer_size_and_worker():
 @pytest.mark.long_with("inductor")
 @in_modes(AOT, INDUCTOR)
 def test_a_graph_raises_what_an_eager_call_would(mode):
-    go_on, (x, ids, weights, _) = threading.Event(), batch_of(CONFIG, 3)
+    x, ids, weights, _ = batch_of(CONFIG, 3)
 
     def experts(x, counts, layer):
-        assert go_on.wait(GIVE_UP_S)
         if layer == 1:
             raise ValueError("no such weights")
         return oracle.scaling_experts(x, counts, layer)
 
-    with served(experts=experts, timeout_s=0) as worker:
+    with served(experts=experts) as worker:
         layer = mode.compile(worker)
         with pytest.raises(ValueError, match="an expert id is 5, but it must be from 0 to 4"):
             layer(x, ids * 0 + 5, weights)
-        with pytest.raises(TimeoutError, match="micro-batch 0 lacks"):
-            layer(x, ids, weights)
-        go_on.set()
-        worker._timeout_s = None
+        mode.compile_in_place(lambda: worker.submit(x, ids, weights))()  # never redeemed
         check(CONFIG, (-x, ids, weights, 0), layer(-x, ids, weights))
         gc.collect()
         assert not graph_ops._pending
         with pytest.raises(RuntimeError, match="rank 1 failed with ValueError: no such weights"):
             layer(x, ids, weights, 1)
+
+
+@pytest.mark.compiles
+def test_a_compiled_wait_that_times_out_loses_neither_its_handler_nor_a_result():
+    go_on, batch = threading.Event(), batch_of(CONFIG, 3)[:3]
+    compiled = torch.compile(backend="aot_eager")
+
+    def experts(x, counts, layer):
+        assert layer == 0 or go_on.wait(GIVE_UP_S)
+        return oracle.scaling_experts(x, counts, layer)
+
+    @compiled
+    def has_arrived(pending):
+        try:
+            pending.result()
+        except TimeoutError:
+            return False
+        return True
+
+    with served(experts=experts, timeout_s=0.05) as worker:
+        submit = compiled(lambda layer: worker.submit(*batch, layer))
+        first, second = submit(0), submit(1)
+        both = compiled(lambda: (first.result(), second.result()))
+        with pytest.raises(TimeoutError):
+            both()
+        assert not has_arrived(second)
+        go_on.set()
+        eventually(lambda: has_arrived(second))
+        for layer, result in enumerate(both()):
+            check(CONFIG, (*batch, layer), result)
+        with pytest.raises(RuntimeError, match="timeout_s is set, but a wait inside a graph"):
+            AOT.compile(lambda: worker(*batch))()
+
+
+@pytest.mark.compiles
+def test_handlers_in_a_compiled_function_get_the_workers_exceptions():
+    x, ids, weights, _ = batch_of(CONFIG, 3)
+
+    @torch.compile(backend="aot_eager")
+    def layer(worker, ids):
+        try:
+            pending = worker.submit(x, ids, weights)
+        except ValueError:
+            return "bad id"
+        return pending
+
+    @torch.compile(backend="aot_eager")
+    def take(pending):
+        try:
+            return pending.result()
+        except RuntimeError:
+            return "failed rank"
+
+    with served(experts=lambda *_: None) as worker:
+        assert layer(worker, ids + CONFIG.experts) == "bad id"
+        assert take(AOT.compile_in_place(lambda: worker.submit(x, ids, weights))()) == "failed rank"
 
 
 @pytest.mark.compiles

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import afd_oracle as oracle
@@ -160,6 +161,34 @@ def fail_in_graphs(rank):
 @pytest.mark.compiles
 def test_a_ge_graph_refuses_a_timeout_and_raises_for_a_bad_id_or_a_dead_rank():
     on_server(2, fail_in_graphs, dying=[1])
+
+
+def share_between_threads(rank):
+    if rank:
+        return serve(CONFIG)
+
+    def exchange(layer, seed=0):
+        batch = (*batch_of(CONFIG, 3, seed)[:3], 0)
+        check(CONFIG, batch, layer(*moved(batch, "npu")))
+
+    with afd.AttentionWorker(CONFIG, device="npu") as worker, ThreadPoolExecutor(2) as threads:
+        breaking = torch.compile(lambda *batch: worker(*batch), backend="npu")
+        in_steps = torch.compile(lambda *batch: worker.submit(*batch).result(), backend="npu")
+        for layer in (breaking, in_steps):  # torch may refuse a call while another thread compiles
+            exchange(layer)
+        list(threads.map(exchange, [breaking, in_steps] * 4, range(8)))
+        # Two calls end at the micro-batch at which they began, so only the thread differs.
+        whole = GE.compile_in_place(lambda *batch: (worker(*batch), worker(*batch))[1])
+        exchange(whole)
+        for layer in (whole, breaking, worker):
+            with pytest.raises(RuntimeError, match="a second thread uses it, but in a GE graph"):
+                threads.submit(exchange, layer).result()
+        exchange(whole)
+
+
+@pytest.mark.compiles
+def test_threads_share_a_worker_under_torchair_but_a_whole_graph_refuses_the_second():
+    on_server(2, share_between_threads)
 
 
 def outlast_the_op_timeout(rank, mode):

@@ -12,7 +12,15 @@ from torch_npu_ext.afd.config import Config
 from torch_npu_ext.afd.engine import Engine, refuse_expert
 from torch_npu_ext.afd.on_device import GraphSender
 from torch_npu_ext.afd.worker import Worker
-from torch_npu_ext.compat.frames import backend_name, call_after_graph, outside_graph
+from torch_npu_ext.afd_runtime.npu.cards import current_stream
+from torch_npu_ext.compat.frames import (
+    asked_while_tracing,
+    backend_name,
+    call_after_graph,
+    has_handler,
+    may_break_graph,
+    outside_graph,
+)
 from torch_npu_ext.compat.tracing import never_compiled
 
 _ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
@@ -21,8 +29,14 @@ _ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 _PYTHON_BACKENDS = ("eager", "aot_eager", "inductor")
 _NO_TICKET = "AttentionWorker: result() is in a graph, but its submit() was not."
 _NO_TIMEOUT = (
-    "AttentionWorker: timeout_s is set, but a wait inside a graph of this backend cannot time out. "
-    "Leave it None, or use Inductor."
+    "AttentionWorker: timeout_s is set, but a wait inside a graph cannot be repeated. "
+    "Leave it None, or compile without fullgraph=True."
+)
+_NO_HANDLER = "AttentionWorker: an exception from inside a graph would pass this block by."
+_NOT_WHOLE = "AttentionWorker: this backend takes it into a graph only with fullgraph=True."
+_ONE_THREAD = (
+    "AttentionWorker: a second thread uses it, but in a GE graph it serves only one. "
+    "To share it, compile without fullgraph=True, or with Inductor."
 )
 
 
@@ -37,15 +51,16 @@ class Pending:
 
     def result(self) -> Tensor:
         """Waits for the sums, [tokens, hidden_size] in the dtype of `x`. Any order will do."""
-        if self._result is not None:
-            return self._result
         worker = self._worker
         if not torch.compiler.is_dynamo_compiling():
             return worker._collect_through(self)
+        # Where threads may share the worker, another one can set this while Dynamo reads it.
+        if not may_break_graph() and self._result is not None:
+            return self._result
+        if reason := worker._why_not_in_graph():
+            return outside_graph(reason, worker._collect_through, self)
         if not worker._graph_leaves_host():
             return outside_graph(_NO_TICKET, worker._collect_through, self)
-        if worker._timeout_s is not None:
-            return outside_graph(_NO_TIMEOUT, worker._collect_through, self)
         return worker._collect_on_device(self)
 
 
@@ -57,6 +72,11 @@ class Ticket:
         self._result: Tensor | None = None
 
     def result(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling() and may_break_graph() and has_handler():
+            return outside_graph(_NO_HANDLER, self._redeem)
+        return self._redeem()
+
+    def _redeem(self) -> Tensor:
         if self._result is None:
             self._result = graph_ops.result(self._number, self._shape, self._dtype, self._device)
         return self._result
@@ -83,8 +103,11 @@ class AttentionWorker(Worker):
         self._next_micro_batch = 0
         self._sending = threading.RLock()
         self._waiting_threads: set[int] = set()
+        self._graph_thread: threading.Thread | None = None
+        self._this_thread = threading.local()
         super().__init__(config, process_group, device, transport)
 
+    @never_compiled  # Dynamo still inlines it, but leaves it alone after a graph break.
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int = 0) -> Tensor:
         """`submit(...).result()`."""
         return self.submit(x, expert_ids, weights, layer).result()
@@ -102,10 +125,10 @@ class AttentionWorker(Worker):
         self._check_batch(x, expert_ids, weights, layer)
         if not torch.compiler.is_dynamo_compiling():
             return self._submit(x, expert_ids, weights, layer)
+        if reason := self._why_not_in_graph():
+            return outside_graph(reason, self._submit, x, expert_ids, weights, layer)
         if not self._graph_leaves_host():
             return Ticket(graph_ops.submit(self._handle, x, expert_ids, weights, layer), x)
-        if self._timeout_s is not None:
-            return outside_graph(_NO_TIMEOUT, self._submit, x, expert_ids, weights, layer)
         return self._submit_on_device(x, expert_ids, weights, layer)
 
     @never_compiled
@@ -114,6 +137,8 @@ class AttentionWorker(Worker):
             pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype, threading.Lock())
             if self._is_over:
                 self._raise_over()
+            if self._is_taken():
+                raise RuntimeError(_ONE_THREAD)
             if not x.shape[0]:
                 pending._result = torch.empty_like(x)
                 return pending
@@ -138,7 +163,8 @@ class AttentionWorker(Worker):
             return
         with self._sending:
             try:
-                if not self._is_over and (under_way := tuple(self._under_way)):
+                under_way = tuple(self._under_way)
+                if under_way and not (self._is_over or self._is_taken()):
                     self._collect_through(under_way[-1])
             except BaseException as error:
                 self._group.close(error)
@@ -171,6 +197,8 @@ class AttentionWorker(Worker):
         """The window gives up its micro-batches in turn, so older ones are collected first."""
         self._waiting_threads.add(thread := threading.get_ident())
         try:
+            if pending._result is None and self._is_taken():
+                raise RuntimeError(_ONE_THREAD)
             for oldest in tuple(self._under_way):
                 if pending._result is not None:
                     break
@@ -187,7 +215,8 @@ class AttentionWorker(Worker):
         try:
             sums = self._timed(self._sender.collect, oldest._weights, self._timeout_s)
             if has_arrived := not self._is_over:
-                oldest._result = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
+                sums = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
+                oldest._result = sums
                 self._under_way.pop(0)
         except TimeoutError:
             raise
@@ -196,6 +225,35 @@ class AttentionWorker(Worker):
             raise
         if not has_arrived:
             self._raise_over()
+
+    def _why_not_in_graph(self) -> str | None:
+        """Where the graph may break, the worker must do all that it does in eager code."""
+        if self._timeout_s is not None:
+            return _NO_TIMEOUT
+        if not self._graph_leaves_host():
+            return _NO_HANDLER if may_break_graph() and has_handler() else None
+        if may_break_graph():
+            return _NOT_WHOLE
+        # Reading the attribute adds a guard that fails in every other thread.
+        return None if self._take_for_graphs() and self._this_thread.has_it else _ONE_THREAD
+
+    @asked_while_tracing
+    def _take_for_graphs(self) -> bool:
+        """No lock spans a GE graph and its changes to the queue, so one thread gets the worker."""
+        with self._sending:
+            if self._is_taken():
+                return False
+            # Set first, so that a thread that starts to wait either sees it or is seen.
+            before, self._graph_thread = self._graph_thread, threading.current_thread()
+            if before is not self._graph_thread and self._waiting_threads:
+                self._graph_thread = None
+                return False
+            self._this_thread.has_it = True
+            return True
+
+    def _is_taken(self) -> bool:
+        owner = self._graph_thread
+        return owner is not None and owner is not threading.current_thread() and owner.is_alive()
 
     def _graph_leaves_host(self) -> bool:
         return self._device.type == "npu" and backend_name() not in _PYTHON_BACKENDS
@@ -229,7 +287,7 @@ class AttentionWorker(Worker):
     def _check_graph(self, bad_ids: Tensor | None) -> None:
         """A graph cannot raise. After a stop or a bad id it runs to its end, on stale results."""
         try:
-            self._timed(torch.get_device_module("npu").current_stream(self._device).synchronize)
+            self._timed(current_stream(self._device).synchronize)
             if self._is_over:
                 self._raise_over()
             if bad_ids is not None and (bad_ids := bad_ids.cpu()).any():

@@ -97,7 +97,9 @@ class FfnWorker(Worker):
         if self._compiler is not None:
             assert isinstance(server, GraphServer)
             self._wait = server.await_arrival
-            self._step = functools.partial(self._compiler(with_own_code(server.step)), self._experts)
+            self._step = functools.partial(
+                self._compiler(with_own_code(server.step)), self._experts
+            )
         own = self._config.experts_of(self._rank)
         self._experts_in_a_layer = len(own)
         self._expert_of_local_id = (*own * self._config.layers, own[0])  # the last for the filler

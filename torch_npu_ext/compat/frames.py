@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torch_npu_ext.compat.tracing import never_compiled
+from torch_npu_ext.compat.tracing import Function, never_compiled
 
 Result = TypeVar("Result")
 
@@ -35,16 +35,47 @@ def mark_static(*tensors: Tensor) -> None:
         tensor._dynamo_static_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
 
 
+def asked_while_tracing(function: Function) -> Function:
+    """Dynamo calls it as it traces, and keeps the answer without a guard.
+
+    torch.compiler.assume_constant_result does the same, but imports Dynamo.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@asked_while_tracing
 def backend_name() -> str:
-    """The name that `torch.compile` was given, or that of the function that it was given."""
+    """The name that `torch.compile` was given, or that of the function that it was given.
+
+    Compiled code is cached by backend.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return str(getattr(InstructionTranslator.current_tx().output.compiler_fn, "__name__", ""))
 
 
-# What torch.compiler.assume_constant_result does after importing Dynamo. Compiled code is cached
-# by backend, so the answer needs no guard.
-backend_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@asked_while_tracing
+def may_break_graph() -> bool:
+    """False with `fullgraph=True`, and wherever else a break is an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx().output.current_tx
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+@asked_while_tracing
+def has_handler() -> bool:
+    """Whether the traced code is in a `try` or `with` block, which no op's exception reaches."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx().output.current_tx
+    while tracer is not None:
+        # Python has a stack of blocks up to 3.10, and a table of handlers from 3.11.
+        if tracer.block_stack or tracer.current_instruction.exn_tab_entry:
+            return True
+        tracer = getattr(tracer, "parent", None)
+    return False
 
 
 def call_after_graph(function: Callable[[Any], None], argument: Tensor | None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from typing import Any
 
 import torch
 
@@ -34,6 +35,10 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[obje
     if device.type == "cpu":
         return contextlib.nullcontext()
     return torch.get_device_module("npu").device(device)
+
+
+def current_stream(card: torch.device) -> Any:
+    return torch.get_device_module("npu").current_stream(card)
 
 
 def hccl_buffer_setting() -> str:
