@@ -15,6 +15,7 @@ from harness import AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, in_modes
 
 from torch_npu_ext import afd
 from torch_npu_ext.afd import graph_ops
+from torch_npu_ext.integrations.moe.attention_side import RemoteExperts
 
 CONFIG = afd.Config(hidden_size=32, experts=5, top_k=2, batch_size=4, layers=12, micro_batches=2)
 
@@ -144,6 +145,22 @@ def test_handlers_in_a_compiled_function_get_the_workers_exceptions():
     with served(experts=lambda *_: None) as worker:
         assert layer(worker, ids + CONFIG.experts) == "bad id"
         assert take(AOT.compile_in_place(lambda: worker.submit(x, ids, weights))()) == "failed rank"
+
+
+@pytest.mark.compiles
+def test_one_graph_serves_a_split_model_for_any_number_of_micro_batches():
+    graphs, experts = [], RemoteExperts(1, CONFIG.batch_size)
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    layer = torch.compile(experts, backend=counting, fullgraph=True, dynamic=True)
+    with served() as experts.worker:
+        for tokens in (6, 9, 16, 41):
+            batch = batch_of(CONFIG, tokens)[:3]
+            check(CONFIG, (*batch, 1), layer(*batch))
+    assert len(graphs) == 1
 
 
 @pytest.mark.compiles

@@ -132,6 +132,21 @@ class AttentionWorker(Worker):
         return self._submit_on_device(x, expert_ids, weights, layer)
 
     @never_compiled
+    def _in_parts(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Tensor:
+        """A call with more than `batch_size` tokens."""
+        size = self._config.batch_size
+        if torch.compiler.is_dynamo_compiling():
+            if reason := self._why_not_in_graph():
+                return outside_graph(reason, self._in_parts, x, expert_ids, weights, layer)
+            # Traced, the loop below takes a graph for each number of parts.
+            if not self._graph_leaves_host():
+                self._check_batch(x[:size], expert_ids[:size], weights[:size], layer)
+                return cast(Tensor, graph_ops.in_parts(self._handle, x, expert_ids, weights, layer))
+        parts = zip(x.split(size), expert_ids.split(size), weights.split(size), strict=True)
+        under_way = [self.submit(rows, ids, scales, layer) for rows, ids, scales in parts]
+        return torch.cat([pending.result() for pending in under_way])
+
+    @never_compiled
     def _submit(self, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Pending:
         with self._sending:
             pending = Pending(self, weights.to(torch.float32, copy=True), x.dtype, threading.Lock())

@@ -1,6 +1,6 @@
 """The private ops through which an attention worker gets into a graph.
 
-Where Python runs the graph's ops, two of them simply call the worker, so that a compiled call
+Where Python runs the graph's ops, three of them simply call the worker, so that a compiled call
 checks, waits and fails as an eager one does. GE runs no Python: on_device.py serves it.
 """
 
@@ -47,6 +47,11 @@ def _result(ticket: Tensor, size: list[int], dtype: torch.dtype, device: torch.d
     return sums.contiguous()
 
 
+def _in_parts(worker: Tensor, x: Tensor, expert_ids: Tensor, weights: Tensor, layer: int) -> Tensor:
+    sums: Tensor = _workers[int(worker)]._in_parts(x, expert_ids, weights, layer)
+    return sums.contiguous()
+
+
 def _fake_submit(worker: Tensor, *batch: Any) -> Tensor:
     return torch.empty_like(worker)
 
@@ -89,6 +94,12 @@ result = _define(
     "afd_result(Tensor ticket, SymInt[] size, ScalarType dtype, Device device) -> Tensor",
     _result,
     _fake_result,
+)
+in_parts = _define(
+    "afd_in_parts(Tensor worker, Tensor x, Tensor expert_ids, Tensor weights, SymInt layer) "
+    "-> Tensor",
+    _in_parts,
+    lambda worker, x, *others: x.new_empty(x.shape),
 )
 # A write that the schema showed would go to a copy, and overwrite the peers' flags at the end.
 # It hands the mask on to the send, which therefore comes after it.

@@ -25,12 +25,7 @@ class RemoteExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if hidden_states.shape[0] <= self.batch_size:
             return self.worker(hidden_states, top_k_index, top_k_weights, self.layer)
-        parts = (t.split(self.batch_size) for t in (hidden_states, top_k_index, top_k_weights))
-        under_way = [
-            self.worker.submit(x, expert_ids, weights, self.layer)
-            for x, expert_ids, weights in zip(*parts, strict=True)
-        ]
-        return torch.cat([pending.result() for pending in under_way])
+        return self.worker._in_parts(hidden_states, top_k_index, top_k_weights, self.layer)
 
 
 class RemoteSharedExpert(nn.Module):
