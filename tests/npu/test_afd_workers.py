@@ -8,6 +8,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import afd_oracle as oracle
 import pytest
@@ -19,6 +20,7 @@ from harness import GE, GE_DYNAMIC, NPU, NPU_INDUCTOR, ROOT, in_modes, moved
 from npu_server import meet, on_server
 
 from torch_npu_ext import afd, sim
+from torch_npu_ext.ops.afd import exchange as ops
 from torch_npu_ext.sim import hccl
 
 pytestmark = [pytest.mark.simulator, pytest.mark.processes]
@@ -189,6 +191,48 @@ def share_between_threads(rank):
 @pytest.mark.compiles
 def test_threads_share_a_worker_under_torchair_but_a_whole_graph_refuses_the_second():
     on_server(2, share_between_threads)
+
+
+def change_streams(rank):
+    if rank:
+        return serve(CONFIG)
+    busy, batch = set(), batch_of(CONFIG, 3)
+    synchronize = torch.npu.Stream.synchronize
+
+    def launching(name):
+        op = getattr(ops, name)
+
+        def launch(*arguments, **options):
+            busy.add(torch.npu.current_stream().stream_id)
+            assert len(busy) == 1
+            return op(*arguments, **options)
+
+        return mock.patch.object(ops, name, launch)
+
+    def finish(stream):
+        synchronize(stream)
+        busy.discard(stream.stream_id)
+
+    with (
+        afd.AttentionWorker(CONFIG, device="npu") as worker,
+        launching("attention_to_ffn"),
+        launching("attention_worker_combine"),
+        mock.patch.object(torch.npu.Stream, "synchronize", finish),
+        mock.patch.object(torch.Tensor, "record_stream") as record_stream,
+    ):
+        under_way = []
+        for _ in range(3):  # The third collects the first.
+            with torch.npu.stream(torch.npu.Stream()):
+                under_way.append(worker.submit(*moved(batch, "npu")))
+        for pending in under_way:
+            with torch.npu.stream(torch.npu.Stream()):
+                check(CONFIG, batch, pending.result())
+    assert record_stream.call_count == 1
+
+
+def test_a_step_is_over_before_one_on_another_stream_starts():
+    """The simulator would not show the race, so this watches the launches."""
+    on_server(2, change_streams)
 
 
 def outlast_the_op_timeout(rank, mode):

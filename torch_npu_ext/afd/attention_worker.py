@@ -48,19 +48,20 @@ class Pending:
     ) -> None:
         self._worker, self._weights, self._dtype, self._collecting = worker, weights, dtype, lock
         self._result: Tensor | None = None
+        self._stream: Any = None  # to which the result's memory belongs, on the NPU
 
     def result(self) -> Tensor:
         """Waits for the sums, [tokens, hidden_size] in the dtype of `x`. Any order will do."""
         worker = self._worker
         if not torch.compiler.is_dynamo_compiling():
-            return worker._collect_through(self)
+            return worker._hand_over(self)
         # Where threads may share the worker, another one can set this while Dynamo reads it.
         if not may_break_graph() and self._result is not None:
             return self._result
         if reason := worker._why_not_in_graph():
-            return outside_graph(reason, worker._collect_through, self)
+            return outside_graph(reason, worker._hand_over, self)
         if not worker._graph_leaves_host():
-            return outside_graph(_NO_TICKET, worker._collect_through, self)
+            return outside_graph(_NO_TICKET, worker._hand_over, self)
         return worker._collect_on_device(self)
 
 
@@ -164,6 +165,7 @@ class AttentionWorker(Worker):
             self._sender.route(x, expert_ids, layer, self._next_micro_batch)
             try:
                 self._sender.send()
+                self._finish_on_stream()
                 self._next_micro_batch = (self._next_micro_batch + 1) % self._config.micro_batches
                 self._under_way.append(pending)
             except BaseException as error:  # how far it got is unknown
@@ -207,12 +209,30 @@ class AttentionWorker(Worker):
     def _raise_over(self) -> NoReturn:
         raise RuntimeError(f"AttentionWorker: {self._why_over()}.")
 
+    def _finish_on_stream(self) -> Any:
+        """Returns the stream, if any. All micro-batches share the sender's buffers and the context.
+
+        The next step may be on another stream, and the device keeps no order between streams.
+        """
+        if self._device.type == "cpu":
+            return None
+        (stream := current_stream(self._device)).synchronize()
+        return stream
+
+    @never_compiled
+    def _hand_over(self, pending: Pending) -> Tensor:
+        sums = self._collect_through(pending) if pending._result is None else pending._result
+        # Another thread may have collected them, whose stream would reuse their memory too soon.
+        if pending._stream is not None and pending._stream != current_stream(self._device):
+            sums.record_stream(current_stream(self._device))
+        return sums
+
     @never_compiled
     def _collect_through(self, pending: Pending) -> Tensor:
         """The window gives up its micro-batches in turn, so older ones are collected first."""
         self._waiting_threads.add(thread := threading.get_ident())
         try:
-            if pending._result is None and self._is_taken():
+            if self._is_taken():
                 raise RuntimeError(_ONE_THREAD)
             for oldest in tuple(self._under_way):
                 if pending._result is not None:
@@ -231,6 +251,7 @@ class AttentionWorker(Worker):
             sums = self._timed(self._sender.collect, oldest._weights, self._timeout_s)
             if has_arrived := not self._is_over:
                 sums = sums if sums.dtype is oldest._dtype else sums.to(oldest._dtype)
+                oldest._stream = self._finish_on_stream()
                 oldest._result = sums
                 self._under_way.pop(0)
         except TimeoutError:
