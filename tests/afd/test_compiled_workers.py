@@ -10,11 +10,12 @@ import pytest
 import torch
 from afd_graphs import batch_of, check, check_handing_over, check_overlap, graph_experts
 from afd_harness import GIVE_UP_S, started
-from afd_ranks import in_threads, start_threads
+from afd_ranks import both_transports, eventually, in_threads, start_threads
 from harness import AOT, AOT_DYNAMIC, INDUCTOR, INDUCTOR_DYNAMIC, in_modes
 
 from torch_npu_ext import afd
 from torch_npu_ext.afd import graph_ops
+from torch_npu_ext.integrations.moe.attention_side import RemoteExperts
 
 CONFIG = afd.Config(hidden_size=32, experts=5, top_k=2, batch_size=4, layers=12, micro_batches=2)
 
@@ -71,27 +72,95 @@ def test_one_graph_serves_every_layer_size_and_worker():
 @pytest.mark.long_with("inductor")
 @in_modes(AOT, INDUCTOR)
 def test_a_graph_raises_what_an_eager_call_would(mode):
-    go_on, (x, ids, weights, _) = threading.Event(), batch_of(CONFIG, 3)
+    x, ids, weights, _ = batch_of(CONFIG, 3)
 
     def experts(x, counts, layer):
-        assert go_on.wait(GIVE_UP_S)
         if layer == 1:
             raise ValueError("no such weights")
         return oracle.scaling_experts(x, counts, layer)
 
-    with served(experts=experts, timeout_s=0) as worker:
+    with served(experts=experts) as worker:
         layer = mode.compile(worker)
         with pytest.raises(ValueError, match="an expert id is 5, but it must be from 0 to 4"):
             layer(x, ids * 0 + 5, weights)
-        with pytest.raises(TimeoutError, match="micro-batch 0 lacks"):
-            layer(x, ids, weights)
-        go_on.set()
-        worker._timeout_s = None
+        mode.compile_in_place(lambda: worker.submit(x, ids, weights))()  # never redeemed
         check(CONFIG, (-x, ids, weights, 0), layer(-x, ids, weights))
         gc.collect()
         assert not graph_ops._pending
         with pytest.raises(RuntimeError, match="rank 1 failed with ValueError: no such weights"):
             layer(x, ids, weights, 1)
+
+
+@pytest.mark.compiles
+def test_a_compiled_wait_that_times_out_loses_neither_its_handler_nor_a_result():
+    go_on, batch = threading.Event(), batch_of(CONFIG, 3)[:3]
+    compiled = torch.compile(backend="aot_eager")
+
+    def experts(x, counts, layer):
+        assert layer == 0 or go_on.wait(GIVE_UP_S)
+        return oracle.scaling_experts(x, counts, layer)
+
+    @compiled
+    def has_arrived(pending):
+        try:
+            pending.result()
+        except TimeoutError:
+            return False
+        return True
+
+    with served(experts=experts, timeout_s=0.05) as worker:
+        submit = compiled(lambda layer: worker.submit(*batch, layer))
+        first, second = submit(0), submit(1)
+        both = compiled(lambda: (first.result(), second.result()))
+        with pytest.raises(TimeoutError):
+            both()
+        assert not has_arrived(second)
+        go_on.set()
+        eventually(lambda: has_arrived(second))
+        for layer, result in enumerate(both()):
+            check(CONFIG, (*batch, layer), result)
+        with pytest.raises(RuntimeError, match="timeout_s is set, but a wait inside a graph"):
+            AOT.compile(lambda: worker(*batch))()
+
+
+@pytest.mark.compiles
+def test_handlers_in_a_compiled_function_get_the_workers_exceptions():
+    x, ids, weights, _ = batch_of(CONFIG, 3)
+
+    @torch.compile(backend="aot_eager")
+    def layer(worker, ids):
+        try:
+            pending = worker.submit(x, ids, weights)
+        except ValueError:
+            return "bad id"
+        return pending
+
+    @torch.compile(backend="aot_eager")
+    def take(pending):
+        try:
+            return pending.result()
+        except RuntimeError:
+            return "failed rank"
+
+    with served(experts=lambda *_: None) as worker:
+        assert layer(worker, ids + CONFIG.experts) == "bad id"
+        assert take(AOT.compile_in_place(lambda: worker.submit(x, ids, weights))()) == "failed rank"
+
+
+@pytest.mark.compiles
+def test_one_graph_serves_a_split_model_for_any_number_of_micro_batches():
+    graphs, experts = [], RemoteExperts(1, CONFIG.batch_size)
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    layer = torch.compile(experts, backend=counting, fullgraph=True, dynamic=True)
+    with served() as experts.worker:
+        for tokens in (6, 9, 16, 41):
+            batch = batch_of(CONFIG, tokens)[:3]
+            check(CONFIG, (*batch, 1), layer(*batch))
+    assert len(graphs) == 1
 
 
 @pytest.mark.compiles
@@ -142,3 +211,33 @@ def test_a_compiler_that_is_not_callable_fails_both_sides():
     for future in start_threads(2, create):
         with pytest.raises((TypeError, RuntimeError), match="compiler is 'inductor', but it must"):
             future.result(GIVE_UP_S)
+
+
+@both_transports
+def test_a_step_serves_the_others_after_a_rank_has_closed_without_collecting(transport):
+    config, batch = dataclasses.replace(CONFIG, attention_ranks=2), batch_of(CONFIG, 3)
+
+    def create(rank, group):
+        if rank < 2:
+            return afd.AttentionWorker(config, group, transport=transport)
+        experts = graph_experts(config, rank)
+        return afd.FfnWorker(config, experts, group, transport=transport, compiler=lambda f: f)
+
+    leaving, staying, ffn = in_threads(3, create)
+    leaving.submit(*batch)
+    leaving._group.close()  # as close() does in a signal handler
+    eventually(lambda: ffn._group.peers[0].has_closed)
+    serving = started(ffn.serve)
+    with staying:
+        check(config, batch, staying(*batch))
+    serving.result(GIVE_UP_S)
+
+
+@pytest.mark.compiles
+def test_ffn_workers_do_not_share_a_recompile_limit():
+    # Dynamo's settings are by thread in some releases, and the step has a thread of its own.
+    limited = torch._dynamo.config.patch(recompile_limit=1)
+    compiler, batch = torch.compile(backend="eager", fullgraph=True), batch_of(CONFIG, 3)
+    for _ in range(2):
+        with served(CONFIG, graph_experts(CONFIG, 1), lambda f: limited(compiler(f))) as worker:
+            check(CONFIG, batch, worker(*batch))
