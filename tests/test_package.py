@@ -75,7 +75,14 @@ def test_a_compiled_call_can_be_the_very_first(first_import, backend, tmp_path):
 EXAMPLES = sorted(
     path
     for path in (ROOT / "examples").glob("*.py")
-    if path.stem not in ("afd_moe", "torchair_graph", "train_distributed", "train_packed")
+    if path.stem
+    not in (
+        "afd_moe",
+        "torchair_graph",
+        "train_context_parallel",
+        "train_distributed",
+        "train_packed",
+    )
 )
 
 
