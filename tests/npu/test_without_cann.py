@@ -9,7 +9,9 @@ pytestmark = [pytest.mark.simulator, pytest.mark.processes]
 # The simulator of this process has switched the autoload off, and a user's shell has not.
 AS_IN_A_SHELL = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
 ONLY_FOR_NPU = ("torchair_graph", "train_distributed", "train_packed")
-EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in ONLY_FOR_NPU)
+# torchrun itself imports torch first, so it cannot start here.
+LEFT_OUT = (*ONLY_FOR_NPU, "train_context_parallel")
+EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in LEFT_OUT)
 
 
 def test_a_plain_import_of_torch_does_fail_here():
