@@ -25,6 +25,8 @@ MODELS = {
 
 
 def create(kind, is_tiny=True):
+    if kind == "t5" and not transformers.T5PreTrainedModel._supports_sdpa:
+        pytest.skip("In this release T5 computes attention itself, and is refused by name.")
     family, sizes = MODELS[kind]
     sizes = {**sizes, "vocab_size": 99} if is_tiny else {}
     config = transformers.AutoConfig.for_model(kind, **sizes, decoder_start_token_id=0)

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 import weakref
 from unittest import mock
 
@@ -87,16 +88,24 @@ def held_at_most():
     attend, qkv = problem(None, Mode())
     living, most, real = weakref.WeakSet(), [0], link.all_to_all
 
+    def held(expected):
+        """Gloo's own thread may be slow to let go of a finished message. What we hold stays."""
+        for _ in range(500):
+            if (rows := sum(storage.nbytes() for storage in living) // (4 * ROW)) <= expected:
+                break
+            time.sleep(0.01)
+        return rows
+
     def noting(*arguments):
         living.add((received := real(*arguments)).untyped_storage())
-        most[0] = max(most[0], sum(storage.nbytes() for storage in living) // (4 * ROW))
+        most[0] = max(most[0], held(expected=(2 if out is None else 3) * SHARD))
         return received
 
-    saved = []
+    saved, out = [], None
     with mock.patch.object(link, "all_to_all", noting):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             out = attend(*qkv)
-        in_forward, left = most[0], len(living)
+        in_forward, left = most[0], held(expected=0)
         out.to_local().sum().backward()
     return sum(t.numel() for t in saved if t.dim() == 4) // ROW, in_forward, left, most[0]
 
