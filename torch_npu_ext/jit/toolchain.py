@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -25,13 +26,18 @@ _COMMON_FLAGS = (
     "-Wno-psabi",
 )
 _BYTES_FOR_A_BUILD = 4 << 20
+_CPUINFO = Path("/proc/cpuinfo")
+_AVX512 = (
+    *("-DVECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
+    "-mprefer-vector-width=512",
+)
+_NEON = ("-DVECTOR_BYTES=16", "-march=armv8-a")
 INSTRUCTION_SETS = {
-    "avx512": (
-        *("-DVECTOR_BYTES=64", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
-        "-mprefer-vector-width=512",
-    ),
+    "avx512_bf16": (*_AVX512, "-DBFLOAT16_PRODUCTS"),
+    "avx512": _AVX512,
     "avx2": ("-DVECTOR_BYTES=32", "-mavx2", "-mfma"),
-    "neon": ("-DVECTOR_BYTES=16", "-march=armv8-a"),
+    "neon_bf16": (*_NEON, "-DBFLOAT16_PRODUCTS"),
+    "neon": _NEON,
     "baseline": ("-DVECTOR_BYTES=16",),
 }
 
@@ -71,9 +77,22 @@ class Toolchain(NamedTuple):
 def host_instruction_set() -> str:
     """Follows torch, so that ATEN_CPU_CAPABILITY lowers our choice as well."""
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return "neon"
+        return "neon_bf16" if "bf16" in processor_features() else "neon"
     capability = torch.backends.cpu.get_cpu_capability().lower()
+    if capability == "avx512":
+        # Intel's cores with AMX have this instruction too, but there it is slower than float32.
+        is_fast = "avx512_bf16" in processor_features() and "amx_bf16" not in processor_features()
+        return "avx512_bf16" if is_fast else "avx512"
     return capability if capability in INSTRUCTION_SETS else "baseline"
+
+
+@functools.cache
+def processor_features() -> frozenset[str]:
+    """As Linux names them for x86 and for Arm. Other systems give none."""
+    if not _CPUINFO.exists():
+        return frozenset()
+    listed = re.search(r"^(?:flags|Features)\s*:(.*)", _CPUINFO.read_text(), re.MULTILINE)
+    return frozenset(listed[1].split() if listed else ())
 
 
 def configured_compiler() -> str:

@@ -20,7 +20,7 @@ struct BackwardCall {
   Captures captures;
 };
 
-constexpr int kStripGroups = 16, kStripRows = kStripGroups * kGroupRows;
+constexpr int kStripGroups = 16 * kPerStep, kStripRows = kStripGroups * kGroupRows;
 
 class BackwardWorker {
  public:
@@ -30,15 +30,19 @@ class BackwardWorker {
         map_(map),
         depth_(round_up(in_.depth(), kLanes)),
         width_(round_up(in_.value_depth(), kLanes)),
+        query_stride_(round_up(steps_over(in_.depth()), kLanes)),
+        grad_out_stride_(round_up(steps_over(in_.value_depth()), kLanes)),
         visibility_(call.runtime, call.captures, map),
         arena_(call.runtime, [&](Arena& arena) {
-          arena.take(packed_key_columns_, kTileKeys * depth_);
+          arena.take(packed_key_columns_, kTileKeys * query_stride_);
           arena.take(packed_key_rows_, kTileKeys * round_up(depth_, kPanel));
-          arena.take(packed_value_columns_, kTileKeys * width_);
-          arena.take(packed_queries_, kStripRows * depth_);
-          arena.take(packed_grad_out_, kStripRows * width_);
-          arena.take(weights_, kStripRows * kScoreStride);
-          arena.take(grad_scores_, kStripRows * kScoreStride);
+          arena.take(packed_value_columns_, kTileKeys * grad_out_stride_);
+          arena.take(packed_queries_, kStripRows * query_stride_);
+          arena.take(packed_grad_out_, kStripRows * grad_out_stride_);
+          arena.take(decoded_queries_, kGroupRows * depth_);
+          arena.take(repacked_, IN_PAIRS * kStripRows / 2 * greater(depth_, width_));
+          arena.take(weights_.steps, kStripRows / kPerStep * kScoreStride);
+          arena.take(grad_scores_.steps, kStripRows / kPerStep * kScoreStride);
           arena.take(grad_keys_, kTileKeys * depth_);
           arena.take(grad_values_, kTileKeys * width_);
           arena.take(spare_, kLanes * greater(depth_, width_));
@@ -92,33 +96,35 @@ class BackwardWorker {
     if (!visibility_.may_see(rows_, rows)) return false;
     map_.list_rows(tile.batch, head * sequence_.queries + first_query, rows, rows_);
 
-    Right queries{}, grad_out{};
+    const Rows<Stored> queries(in_.query, tile.batch, head, sequence_.first_query + first_query, rows);
+    const Rows<Stored> grad_out(call_.grad_out, tile.batch, head, sequence_.first_query + first_query, rows);
+    bool is_packed = false;
     Span spans[kStripGroups];
     for (int r = 0; r < rows; r += kGroupRows) {
       const int count = lesser(kGroupRows, rows - r);
       const Span span = spans[r / kGroupRows] = visibility_.narrow(rows_ + r, count);
       if (span.keys() < tile.count) {
-        clear(weights_ + r * kScoreStride, count * kScoreStride);
-        clear(grad_scores_ + r * kScoreStride, count * kScoreStride);
+        clear(weights_.steps + r / kPerStep * kScoreStride, steps_over(count) * kScoreStride);
+        clear(grad_scores_.steps + r / kPerStep * kScoreStride, steps_over(count) * kScoreStride);
       }
       if (span.empty()) continue;
       if (!key_rows_.data) pack_tile();
       if (!has_columns_) columns_.prepare(call_.captures, tile.batch, tile.first), has_columns_ = true;
-      if (!queries.data) {
-        const i64 first_row = sequence_.first_query + first_query;
-        queries = pack_rows(Rows<Stored>(in_.query, tile.batch, head, first_row, rows), in_.scale, packed_queries_);
-        grad_out = pack_rows(Rows<Stored>(call_.grad_out, tile.batch, head, first_row, rows), 1, packed_grad_out_);
-      }
+      if (!is_packed) pack_left(queries, in_.scale, packed_queries_), pack_left(grad_out, 1, packed_grad_out_);
+      is_packed = true;
       visit_group(r, count, span);
     }
-    if (!queries.data) return true;
-    if (call_.grad_value.data) add_to_keys(rows, spans, weights_, grad_out, grad_values_);
-    if (call_.grad_key.data) add_to_keys(rows, spans, grad_scores_, queries, grad_keys_);
+    if (is_packed && call_.grad_value.data) {
+      add_to_keys(rows, spans, weights_.steps, as_right(grad_out, packed_grad_out_, repacked_, width_), 1, grad_values_);
+    }
+    if (is_packed && call_.grad_key.data) {
+      add_to_keys(rows, spans, grad_scores_.steps, as_right(queries, packed_queries_, repacked_, depth_), in_.scale, grad_keys_);
+    }
     return true;
   }
 
   // totals += scores^T @ factors, over the rows that see each group of keys.
-  NOINLINE void add_to_keys(int rows, const Span* spans, const Real* scores, const Right& factors, Real* totals) {
+  NOINLINE void add_to_keys(int rows, const Span* spans, const Operand* scores, const Right& factors, Real scale, Real* totals) {
     const int keys = visibility_.keys.count;
     for (int key = 0; key < keys; key += kGroupRows) {
       const int count = lesser(kGroupRows, keys - key);
@@ -127,9 +133,9 @@ class BackwardWorker {
       while (first < last && misses(first)) ++first;
       while (first < last && misses(last - 1)) --last;
       if (first == last) continue;
-      const int top = first * kGroupRows, steps = lesser(last * kGroupRows, rows) - top;
+      const int top = first * kGroupRows / kPerStep, steps = steps_over(lesser(last * kGroupRows, rows)) - top;
       multiply_transposed(count, scores + top * kScoreStride + key, factors.from_step(top), steps,
-                          {totals + key * factors.step, factors.step, 0, factors.step, ones_});
+                          {totals + key * factors.step, factors.step, 0, factors.step, ones_, scale});
     }
   }
 
@@ -144,19 +150,19 @@ class BackwardWorker {
 
   void visit_group(int first_row, int count, Span span) {
     const MaskedKeys& tile = visibility_.keys;
-    Real *weights = weights_ + first_row * kScoreStride, *grads = grad_scores_ + first_row * kScoreStride;
-    const Left queries{packed_queries_ + first_row * depth_, depth_};
+    const QueryRow& top = rows_[first_row];
+    Real *weights = weights_.group(first_row), *grads = grad_scores_.group(first_row);
     if (in_.is_decoding(sequence_)) {
+      const Rows<Stored> queries(in_.query, tile.batch, top.head, sequence_.first_query + top.index, count);
       const Rows<Keys> keys(in_.key, tile.batch, kv_head_, first_key(), tile.count);
       const DecodedGroup group{0, count, 0, span};
-      dot_products(&group, 1, queries, keys, 0, spare_, weights);
+      dot_products(&group, 1, copy_rows(queries, in_.scale, decoded_queries_), keys, 0, spare_, weights);
     } else {
-      multiply(count, queries, key_columns_, in_.depth(),
-               {weights, kScoreStride, span.first_column(), span.end_column(), nullptr});
+      multiply(count, {packed_queries_ + first_row * query_stride_, query_stride_}, key_columns_, steps_over(in_.depth()),
+               {weights, kScoreStride, span.first_column(), span.end_column(), nullptr, Real(in_.scale)});
     }
-    multiply(count, {packed_grad_out_ + first_row * width_, width_}, value_columns_,
-             in_.value_depth(), {grads, kScoreStride, span.first_column(), span.end_column(), nullptr});
-    const QueryRow& top = rows_[first_row];
+    multiply(count, {packed_grad_out_ + first_row * grad_out_stride_, grad_out_stride_}, value_columns_,
+             steps_over(in_.value_depth()), {grads, kScoreStride, span.first_column(), span.end_column(), nullptr});
     const i64 stride = call_.grad_query.stride[3], top_row = sequence_.first_query + top.index;
     Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top_row * stride;
     const Rows<Stored> next_queries(in_.query, tile.batch, top.head, top_row + kStripRows, count);
@@ -166,24 +172,25 @@ class BackwardWorker {
       if (call_.grad_query.data) prefetch<kToL1>(grad_query + r * stride, depth_);
       next_queries.prefetch(r, r + 1);
       next_grad_out.prefetch(r, r + 1);
-      differentiate_row(first_row + r, span, visibility_.all_visible ? nullptr : visibility_.lanes[r]);
+      differentiate_row(rows_[first_row + r], r, span, weights, grads);
     }
+    weights_.finish_group(first_row, count, span), grad_scores_.finish_group(first_row, count, span);
     if (!call_.grad_query.data) return;
-    multiply(count, {grads + span.first, kScoreStride}, key_rows_.from_step(span.first), span.keys(),
-             {grad_query, stride, 0, depth_, ones_});
+    grad_rows_.multiply_by(grads, count, key_rows_, span, {grad_query, stride, 0, depth_, ones_, Real(in_.scale)}, spare_);
   }
 
-  // Turns a row's scores into weights, and the weights' gradients into the scores'.
-  NOINLINE void differentiate_row(int r, Span span, const Bool* visible) {
+  // Turns the scores of a group's row `r` into weights, and the weights' gradients into the scores'.
+  NOINLINE void differentiate_row(const QueryRow& row, int r, Span span, Real* group_weights, Real* group_grads) {
     const i64 batch = visibility_.keys.batch;
-    const Real* terms = call_.row_terms.at(batch, rows_[r].head, sequence_.first_query + rows_[r].index);
+    const Real* terms = call_.row_terms.at(batch, row.head, sequence_.first_query + row.index);
     const RealV shift = splat<RealV>(terms[0]), inverse_sum = splat<RealV>(terms[1]), delta = splat<RealV>(terms[2]);
-    RealV* weights = reinterpret_cast<RealV*>(weights_ + r * kScoreStride);
-    RealV* grads = reinterpret_cast<RealV*>(grad_scores_ + r * kScoreStride);
-    Score::Row mod{call_.captures, columns_, batch, rows_[r].head, rows_[r].index};
+    RealV* weights = reinterpret_cast<RealV*>(group_weights + r * kScoreStride);
+    RealV* grads = reinterpret_cast<RealV*>(group_grads + r * kScoreStride);
+    const bool has_fringe = !visibility_.fringe.empty();
+    Score::Row mod{call_.captures, columns_, batch, row.head, row.index};
     RealV factors[kTileVectors];
     if constexpr (kDrops) {
-      const RowDropout dropout(in_.dropout, batch, rows_[r].head, rows_[r].index);
+      const RowDropout dropout(in_.dropout, batch, row.head, row.index);
       for (i64 v = span.first_vector(), end = span.end_vector(); v < end; ++v) {
         grads[v] *= factors[v] = dropout.factors(visibility_.keys.first + v * kLanes);
       }
@@ -192,12 +199,14 @@ class BackwardWorker {
       Bool reported_by_forward;
       const RealV score = weights[v];
       RealV weight = softmax_exp(mod.value(v, score, reported_by_forward) - shift) * inverse_sum;
-      if (visible) weight = select(visible[v], weight, RealV{});
+      if (has_fringe) weight = select(lanes_in(visibility_.seen[r], v), weight, RealV{});
       // Where the weight is 0 the mod's derivative may be infinite, and must not count.
       const Bool active = op_ne(weight, RealV{});
       const RealV grad = mod.backward(v, score, weight * (grads[v] - delta), active, call_.capture_gradients, copy_);
       weights[v] = kDrops ? weight * factors[v] : weight;
-      grads[v] = select(active, grad, RealV{});
+      const RealV counted = select(active, grad, RealV{});
+      grad_rows_.put(group_grads, r, v * kLanes, counted);
+      if constexpr (IN_PAIRS) grads[v] = counted;
     }
     mod.finish(call_.capture_gradients, copy_);
   }
@@ -205,7 +214,7 @@ class BackwardWorker {
   const BackwardCall& call_;
   const Attention& in_;
   const BlockMap& map_;
-  const i64 depth_, width_;
+  const i64 depth_, width_, query_stride_, grad_out_stride_;
   i64 kv_head_, split_, copy_;
   Sequence sequence_;
   Visibility visibility_;
@@ -214,8 +223,10 @@ class BackwardWorker {
   QueryRow rows_[kStripRows];
   Real ones_[kGroupRows];
   Right key_columns_, key_rows_, value_columns_;
-  Real *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_;
-  Real *weights_, *grad_scores_, *grad_keys_, *grad_values_;
+  Operand *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_, *repacked_;
+  WeightColumns weights_, grad_scores_;
+  WeightRows grad_rows_;
+  Real *decoded_queries_, *grad_keys_, *grad_values_;
   Stored::Raw* spare_;
   Arena arena_;
 };

@@ -17,16 +17,14 @@ BlockState classify_block(const Runtime& runtime, MaskedKeys& tile, i64 batch, i
     if (verdict != kPartial) continue;
     if (is_interrupted(runtime)) break;
 
-    Bool asked[kTileVectors];
-    for (int v = 0; v < kTileVectors; ++v) asked[v] = before(tile.count, v);
+    const Span span{0, tile.count};
+    const KeySet asked = keys_in(span);
     for (i64 query = queries.low; query <= queries.high; ++query) {
       if (query % 1024 == 1023 && is_interrupted(runtime)) break;  // A block may be very tall.
       if (some_visible && some_hidden && !Mask::kCanFault) return kPartial;
-      Bool visible[kTileVectors] = {}, seen{}, unseen{};
-      tile.evaluate(head, query, asked, visible);
-      for (int v = 0; v < kTileVectors; ++v) seen |= visible[v], unseen |= asked[v] & ~visible[v];
-      some_visible |= any(seen);
-      some_hidden |= any(unseen);
+      const KeySet visible = tile.evaluate(head, query, asked, span);
+      some_visible |= any(op_ne(visible, KeySet{}));
+      some_hidden |= any(op_ne(visible, asked));
     }
   }
   return !some_visible ? kHidden : some_hidden ? kPartial : kFull;

@@ -26,11 +26,11 @@ template <int K, class Format> class KeyGroup {
 template <int R> constexpr int kKeysAtOnce = kLanes < 4 || (R == 4 && kLanes < 16) ? 2 : 4;
 
 template <int R>
-NOINLINE void score_block(const Left queries, const RowBlock<Keys> block, const Keys::Raw* next, i64 next_stride, i64 depth,
+NOINLINE void score_block(const RowsOf<Real> queries, const RowBlock<Keys> block, const Keys::Raw* next, i64 next_stride, i64 depth,
                           Real* scores) {
   constexpr int K = kKeysAtOnce<R>;
   RealV sums[R][kLanes];
-  _Pragma("GCC unroll 1") for (int first = 0; first < kLanes; first += K) {
+  NO_UNROLL for (int first = 0; first < kLanes; first += K) {
     const KeyGroup<K, Keys> keys(block, next, next_stride, first);
     RealV own[R][K] = {};
     for (i64 d = 0; d < depth; d += kLanes) {
@@ -52,7 +52,7 @@ template <int R>
 NOINLINE void weigh_block(const Real* weights, const RowBlock<Values> block, const Values::Raw* next, i64 next_stride, i64 depth,
                           Real* totals, i64 width) {
   constexpr int K = kKeysAtOnce<R>;
-  _Pragma("GCC unroll 1") for (int first = 0; first < kLanes; first += K) {
+  NO_UNROLL for (int first = 0; first < kLanes; first += K) {
     const KeyGroup<K, Values> values(block, next, next_stride, first);
     RealV factors[R][K];
     UNROLL for (int r = 0; r < R; ++r) {
@@ -100,7 +100,7 @@ INLINE void for_each_block(const DecodedGroup* groups, int count, Rows<Format> r
 }
 
 // scores = queries @ keys^T, for the whole vectors around each span.
-static NOINLINE void dot_products(const DecodedGroup* groups, int count, Left queries, const Rows<Keys> keys, i64 head_stride,
+static NOINLINE void dot_products(const DecodedGroup* groups, int count, RowsOf<Real> queries, const Rows<Keys> keys, i64 head_stride,
                                   void* spare, Real* scores) {
   for_each_block<false>(groups, count, keys, head_stride, spare, [&](int rows, int row, int first, auto block, auto next) {
     (rows == 4 ? score_block<4> : rows == 2 ? score_block<2> : score_block<1>)(

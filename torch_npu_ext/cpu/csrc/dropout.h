@@ -16,6 +16,7 @@ template <class Word> INLINE Word mixed(Word word, u32 key = 0) {
 // The bits of one query. Two chains give it a key of 64 bits, so that no two queries share one.
 class RowDropout {
  public:
+  RowDropout() = default;
   NOINLINE RowDropout(const Dropout& dropout, i64 batch, i64 head, i64 query)
       : threshold_(dropout.threshold), factor_(dropout.factor) {
     const i64 words[] = {dropout.seed, dropout.seed >> 32, dropout.offset, dropout.offset >> 32, batch, head, query};

@@ -13,23 +13,6 @@ struct ForwardCall {
   Captures captures;
 };
 
-// The running softmax of the rows of some strips.
-struct Softmax {
-  Real* max;
-  RealV* sum;      // of exp(score - max), still spread over the lanes
-  Real* weighted;  // [row][padded value depth]
-
-  void allocate(Arena& arena, i64 rows, i64 width) {
-    arena.take(max, rows);
-    arena.take(sum, rows);
-    arena.take(weighted, rows * width);
-  }
-  Softmax from_row(i64 row, i64 width) const { return {max + row, sum + row, weighted + row * width}; }
-};
-
-// A row that has seen nothing has a max of -inf, and -inf minus -inf is NaN.
-INLINE Real shift_for(Real max) { return max == -kInfinity ? 0 : max; }
-
 class ForwardWorker {
  public:
   Softmax own;
@@ -41,14 +24,16 @@ class ForwardWorker {
         map_(map),
         depth_(round_up(in_.depth(), kLanes)),
         width_(round_up(in_.value_depth(), kLanes)),
+        query_stride_(round_up(steps_over(in_.depth()), kLanes)),
         visibility_(call.runtime, call.captures, map),
         arena_(call.runtime, [&](Arena& arena) {
           own.allocate(arena, most_rows, width_);
           arena.take(rows_, most_rows);
-          arena.take(packed_queries_, most_rows * depth_);
-          arena.take(packed_keys_, kTileKeys * depth_);
+          arena.take(packed_queries_, most_rows * query_stride_);
+          arena.take(packed_keys_, kTileKeys * query_stride_);
           arena.take(packed_values_, kTileKeys * round_up(width_, kPanel));
           const i64 decoded_rows = lesser<i64>(most_rows, kMaxDecodedGroups * kGroupRows);
+          arena.take(decoded_queries_, decoded_rows * depth_);
           arena.take(decoded_scores_, decoded_rows * kScoreStride);
           arena.take(decoded_values_, decoded_rows * width_);
           arena.take(spare_, kLanes * greater(depth_, width_));
@@ -108,16 +93,13 @@ class ForwardWorker {
       }
       const bool is_first = !started_[r / kGroupRows];
       if (is_first) start_group(r, count);
-      const Softmax group = softmax_.from_row(r, width_);
-      multiply(count, {packed_queries_ + r * depth_, depth_}, key_columns, in_.depth(),
-               {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr});
+      multiply(count, {packed_queries_ + r * query_stride_, query_stride_}, key_columns, steps_over(in_.depth()),
+               {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr, Real(in_.scale)});
       keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
-      modify_scores(rows_ + r, count, span, scores_, group.max);
-      exponentiate(count, span, scores_, group.sum);
-      if constexpr (kDrops) drop_weights(rows_ + r, count, span, scores_);
+      weigh<!IN_PAIRS>(r, count, span, scores_);
       values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
-      multiply(count, {scores_ + span.first, kScoreStride}, value_rows.from_step(span.first), span.keys(),
-               {group.weighted, width_, 0, width_, is_first ? nullptr : keep_});
+      weights_.multiply_by(scores_, count, value_rows, span,
+                           {softmax_.weighted + r * width_, width_, 0, width_, is_first ? nullptr : keep_}, spare_);
       ahead += kGroupRows;
     }
   }
@@ -140,15 +122,13 @@ class ForwardWorker {
     const MaskedKeys& tile = visibility_.keys;
     columns_.prepare(call_.captures, tile.batch, tile.first);
     const Rows<Keys> keys = key_finder_.find(in_, in_.key, sequence_, strip_.kv_head, tile, next_tile);
-    dot_products(groups, count, {packed_queries_, depth_}, keys, in_.key.stride[1], spare_, decoded_scores_);
+    dot_products(groups, count, {decoded_queries_, depth_}, keys, in_.key.stride[1], spare_, decoded_scores_);
 
     Real keep[kMaxDecodedGroups][kGroupRows];
     for (int g = 0; g < count; ++g) {
       const auto [r, rows, head, span] = groups[g];
-      narrow(r, rows);  // It has the lanes of only one group at a time.
-      modify_scores(rows_ + r, rows, span, decoded_scores_ + r * kScoreStride, softmax_.max + r);
-      exponentiate(rows, span, decoded_scores_ + r * kScoreStride, softmax_.sum + r);
-      if constexpr (kDrops) drop_weights(rows_ + r, rows, span, decoded_scores_ + r * kScoreStride);
+      narrow(r, rows);  // It keeps what is seen for only one group at a time.
+      weigh<true>(r, rows, span, decoded_scores_ + r * kScoreStride);
       __builtin_memcpy(keep[g], keep_, sizeof keep[g]);
     }
 
@@ -176,74 +156,65 @@ class ForwardWorker {
     for (int r = first_row, end = first_row + count; r < end;) {
       const Rows<Stored> run(in_.query, strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index,
                      lesser<i64>(rows_[r].run, end - r));
-      pack_rows(run, in_.scale, packed_queries_ + r * depth_);
+      if (in_.is_decoding(sequence_)) copy_rows(run, in_.scale, decoded_queries_ + r * depth_);
+      else pack_left(run, in_.scale, packed_queries_ + r * query_stride_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
       r += run.count;
     }
   }
 
-  // Applies the mods and raises each row's max. `keep_` gets the log of the factor on its sums.
-  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* all_scores, Real* maxima) {
+  // Applies the mods to a group's scores, and makes them its weights: in their place if `InPlace`, and
+  // else in `weights_`. `keep_` gets the factor on each row's earlier sums.
+  template <bool InPlace> NOINLINE void weigh(int first_row, int count, Span span, Real* scores) {
+    if constexpr (!Score::kIsAbsent) modify_scores(rows_ + first_row, count, span, scores);
+    if (!visibility_.fringe.empty()) hide_fringe(count, scores);
+    Real *maxima = softmax_.max + first_row, shifts[kGroupRows];
+    RealV added[kGroupRows];
+    RowDropout dropouts[kGroupRows];
+    for (int r = 0; kDrops && r < count; ++r) {
+      dropouts[r] = {in_.dropout, visibility_.keys.batch, rows_[first_row + r].head, rows_[first_row + r].index};
+    }
+    int top = 0;
+    const auto put = [&](int r, i64 key, RealV weights) __attribute__((always_inline)) {
+      if constexpr (kDrops) weights *= dropouts[top + r].factors(visibility_.keys.first + key);
+      if constexpr (InPlace) store(scores + (top + r) * kScoreStride + key, weights);
+      else weights_.put(scores, top + r, key, weights);
+    };
+    if (count == kGroupRows) {
+      raise_maxima<kGroupRows>(scores, span, maxima, shifts, keep_);
+      NO_UNROLL for (; top < count; top += kRowsTogether) {
+        exponentiate<kRowsTogether>(scores + top * kScoreStride, span, shifts + top, added + top, put);
+      }
+    } else {
+      for (int r = 0; r < count; ++r) raise_maxima<1>(scores + r * kScoreStride, span, maxima + r, shifts + r, keep_ + r);
+      for (; top < count; ++top) exponentiate<1>(scores + top * kScoreStride, span, shifts + top, added + top, put);
+    }
+    for (int r = 0; r < count; r += kLanes) store(keep_ + r, softmax_exp(load(keep_ + r)));
+    RealV* sums = softmax_.sum + first_row;
+    for (int r = 0; r < count; ++r) sums[r] = sums[r] * keep_[r] + added[r];
+  }
+
+  NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* all_scores) {
     const MaskedKeys& tile = visibility_.keys;
-    const bool all_visible = visibility_.all_visible;
-    const i64 first = span.first_vector(), end = span.end_vector();
     for (int r = 0; r < count; ++r) {
       RealV* scores = reinterpret_cast<RealV*>(all_scores + r * kScoreStride);
-      RealV max = splat<RealV>(maxima[r]);
       Faults<Score::kCanFault> faults(faults_);
-      if constexpr (!Score::kIsAbsent) {
-        const Score::Row mod{call_.captures, columns_, tile.batch, rows[r].head, rows[r].index};
-        for (i64 v = first; v < end; ++v) {
-          Bool fault{};
-          scores[v] = mod.value(v, scores[v], fault);
-          max = vector_max(scores[v], max);
-          faults.note(fault, v);
-        }
-      } else if (all_visible) {
-        RealV other = max;
-        UNROLL for (int v = 0; v < kTileVectors; v += 2) {
-          max = vector_max(scores[v], max), other = vector_max(scores[v + 1], other);
-        }
-        max = vector_max(max, other);
+      const Score::Row mod{call_.captures, columns_, tile.batch, rows[r].head, rows[r].index};
+      for (i64 v = span.first_vector(), end = span.end_vector(); v < end; ++v) {
+        Bool fault{};
+        scores[v] = mod.value(v, scores[v], fault);
+        faults.note(fault, v);
       }
-      if (!all_visible) {
-        max = splat<RealV>(maxima[r]), faults = {faults_};
-        for (i64 v = first; v < end; ++v) {
-          scores[v] = select(visibility_.lanes[r][v], scores[v], splat<RealV>(-kInfinity));
-          max = vector_max(scores[v], max);
-          faults.note(faults_[v] & visibility_.lanes[r][v], v);
-        }
-      }
-      faults.report(call_.runtime, kScoreFault, tile.batch, rows[r].head, rows[r].index, tile.first, first);
-      const Real new_max = max_of_lanes(max);
-      shifts_[r] = shift_for(new_max);
-      keep_[r] = maxima[r] - shifts_[r];
-      maxima[r] = new_max;
+      faults.report(call_.runtime, kScoreFault, tile.batch, rows[r].head, rows[r].index, tile.first, visibility_.seen[r]);
     }
   }
 
-  // Turns the scores into weights, and `keep_` from its log into the factor.
-  NOINLINE void exponentiate(int count, Span span, Real* all_scores, RealV* sums) {
-    for (int r = 0; r < count; r += kLanes) store(keep_ + r, softmax_exp(load(keep_ + r)));
-    for (int r = 0; r < count; ++r) {
-      Real* scores = all_scores + r * kScoreStride;
-      const RealV shift = splat<RealV>(shifts_[r]);
-      RealV sum{};
-      for (i64 key = span.first_column(); key < span.end; key += kLanes) {
-        const RealV weights = softmax_exp(load(scores + key) - shift);
-        store(scores + key, weights);
-        sum += weights;
-      }
-      sums[r] = sums[r] * keep_[r] + sum;
-    }
-  }
-
-  NOINLINE void drop_weights(const QueryRow* rows, int count, Span span, Real* weights) {
-    const MaskedKeys& tile = visibility_.keys;
-    for (int r = 0; r < count; ++r, weights += kScoreStride) {
-      const RowDropout dropout(in_.dropout, tile.batch, rows[r].head, rows[r].index);
-      for (i64 key = span.first_column(); key < span.end; key += kLanes) {
-        store(weights + key, load(weights + key) * dropout.factors(tile.first + key));
+  INLINE void hide_fringe(int count, Real* scores) {
+    const Span fringe = visibility_.fringe;
+    for (int key = fringe.first_column(); key < fringe.end; key += kLanes) {
+      for (int r = 0; r < count; ++r) {
+        Real* at = scores + r * kScoreStride + key;
+        store(at, select(lanes_in(visibility_.seen[r], u32(key) / kLanes), load(at), splat<RealV>(-kInfinity)));
       }
     }
   }
@@ -251,7 +222,7 @@ class ForwardWorker {
   const ForwardCall& call_;
   const Attention& in_;
   const BlockMap& map_;
-  const i64 depth_, width_;
+  const i64 depth_, width_, query_stride_;
   Strip strip_;
   Sequence sequence_;
   TileFinder<Keys> key_finder_;
@@ -262,25 +233,14 @@ class ForwardWorker {
   Bool faults_[kTileVectors];
   bool started_[kMaxStripGroups];
   alignas(64) Real scores_[kGroupRows * kScoreStride];
-  Real shifts_[kGroupRows], keep_[kGroupRows + kLanes] = {};
+  WeightRows weights_;
+  Real keep_[kGroupRows + kLanes] = {};
   QueryRow* rows_;
-  Real *packed_queries_, *packed_keys_, *packed_values_, *decoded_scores_, *decoded_values_;
+  Operand *packed_queries_, *packed_keys_, *packed_values_;
+  Real *decoded_queries_, *decoded_scores_, *decoded_values_;
   Stored::Raw* spare_;
   Arena arena_;
 };
-
-// Folds `other` into `softmax`, for the same rows over other keys.
-NOINLINE void merge(const Softmax& softmax, const Softmax& other, int rows, i64 width) {
-  for (int r = 0; r < rows; ++r) {
-    const Real max = greater(softmax.max[r], other.max[r]);
-    const RealV keep = softmax_exp(RealV{softmax.max[r], other.max[r]} - shift_for(max));
-    softmax.max[r] = max;
-    softmax.sum[r] = softmax.sum[r] * keep[0] + other.sum[r] * keep[1];
-    for (i64 at = r * width; at < (r + 1) * width; at += kLanes) {
-      store(softmax.weighted + at, load(softmax.weighted + at) * keep[0] + load(other.weighted + at) * keep[1]);
-    }
-  }
-}
 
 NOINLINE void write_head(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
   if (!call.row_sum.data) return;

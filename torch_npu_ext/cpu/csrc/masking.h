@@ -2,8 +2,48 @@
 
 enum BlockState : u8 { kHidden = 0, kPartial = 1, kFull = 2 };
 
-INLINE Bool before(i64 count, int vector) {
-  return op_lt(lane_numbers<Bool>(), splat<Bool>(count - vector * kLanes));
+// The keys of a tile from `first` up to `end`. Scores are computed for the whole vectors around them.
+struct Span {
+  int first, end;
+
+  bool empty() const { return first >= end; }
+  int keys() const { return end - first; }
+  int first_vector() const { return u32(first) / kLanes; }
+  int end_vector() const { return u32(end + kLanes - 1) / kLanes; }
+  int first_column() const { return first & -kLanes; }
+  int end_column() const { return (end + kLanes - 1) & -kLanes; }
+};
+
+// A set of a tile's keys, in one vector: bit v of a lane stands for that lane of the tile's vector v.
+using KeySet = Bool;
+static_assert(kTileVectors <= 8 * sizeof(Element<KeySet>));
+
+INLINE Bool lanes_in(KeySet keys, int vector) { return op_ne(keys & Element<KeySet>(u64{1} << vector), KeySet{}); }
+
+INLINE KeySet keys_before(int end) {
+  constexpr int kLanesLog2 = __builtin_ctz(kLanes);
+  const KeySet vectors = (end + kLanes - 1 - lane_numbers<KeySet>()) >> kLanesLog2, half = vectors >> 1;
+  return ~(~KeySet{} << half << (vectors - half));  // One shift by all of a lane's bits is undefined.
+}
+INLINE KeySet keys_in(Span span) { return keys_before(span.end) & ~keys_before(span.first); }
+
+// The keys for which `lanes(v)` is true, in the vectors around the span.
+template <class Lanes> INLINE KeySet keys_where(Span span, Lanes lanes) {
+  KeySet keys{};
+  for (i64 v = span.end_vector() - 1, first = span.first_vector(); v >= first; --v) keys += keys - lanes(v);
+  return keys << span.first_vector();
+}
+
+INLINE Span vectors_around(KeySet keys) {
+  const u64 vectors = u64(or_of_lanes(keys)) & ~u64{} >> (64 - kTileVectors);
+  return vectors ? Span{__builtin_ctzll(vectors) * kLanes, (64 - __builtin_clzll(vectors)) * kLanes} : Span{};
+}
+
+INLINE Span span_around(KeySet keys) {
+  const Span wide = vectors_around(keys);
+  if (wide.empty()) return wide;
+  const u32 first = bits_of(lanes_in(keys, wide.first_vector())), last = bits_of(lanes_in(keys, wide.end_vector() - 1));
+  return {wide.first + __builtin_ctz(first), wide.end - kLanes + 32 - __builtin_clz(last)};
 }
 
 // Where a mod faulted in one row of a tile. Faults are rare, so noting them takes no branch.
@@ -15,12 +55,11 @@ template <bool Possible> class Faults {
     if constexpr (Possible) anywhere_ |= by_vector_[vector] = faults;
   }
 
-  // Reports the first. The vectors from `first_vector` on were noted.
-  INLINE void report(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q, i64 first_key, int first_vector) {
+  // Reports the first that is in `counted`. The vectors around those keys were noted.
+  INLINE void report(const Runtime& runtime, Failure failure, i64 b, i64 h, i64 q, i64 first_key, KeySet counted) {
     if (!Possible || __builtin_expect(!any(anywhere_), 1)) return;
-    int key = first_vector * kLanes;
-    while (!by_vector_[key / kLanes][key % kLanes]) ++key;
-    fail(runtime, failure, b, h, q, first_key + key);
+    const Span found = span_around(counted & keys_where(vectors_around(counted), [&](int v) { return by_vector_[v]; }));
+    if (!found.empty()) fail(runtime, failure, b, h, q, first_key + found.first);
   }
 
  private:
@@ -47,22 +86,19 @@ class MaskedKeys {
     return visible.low ? kFull : visible.high ? kPartial : kHidden;
   }
 
-  // Calls take(v, asked[v] & mask(batch, head, query, key)) for each vector of keys.
-  template <class Take> INLINE void evaluate(i64 head, i64 query, const Bool* asked, Take take) {
+  // Those of `asked` that the mask lets a query see. `span` lies around them.
+  INLINE KeySet evaluate(i64 head, i64 query, KeySet asked, Span span) {
     if (!prepared_) columns_.prepare(captures_, batch, first), prepared_ = true;
     const Mask::Row row{captures_, columns_, batch, head, query};
     Faults<Mask::kCanFault> faults(faults_);
-    for (int v = 0; v < kTileVectors; ++v) {
+    const KeySet allowed = keys_where(span, [&](i64 v) __attribute__((always_inline)) {
       Bool fault{};
-      take(v, asked[v] & row.value(v, RealV{}, fault));
-      faults.note(fault & asked[v], v);
-    }
-    faults.report(runtime_, kMaskFault, batch, head, query, first, 0);
-  }
-
-  // visible |= asked & mask(batch, head, query, key)
-  INLINE void evaluate(i64 head, i64 query, const Bool* asked, Bool* visible) {
-    evaluate(head, query, asked, [&](int v, Bool allowed) { visible[v] |= allowed; });
+      const Bool lanes = row.value(v, RealV{}, fault);
+      faults.note(fault, v);
+      return lanes;
+    });
+    faults.report(runtime_, kMaskFault, batch, head, query, first, asked);
+    return allowed & asked;
   }
 
  private:

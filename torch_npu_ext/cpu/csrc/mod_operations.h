@@ -11,7 +11,7 @@ template <class V, class Function> INLINE V by_lane(V a, V b, Function function)
   Element<V> left[kLanes], right[kLanes];
   store(left, a);
   store(right, b);
-  _Pragma("GCC unroll 1") for (int lane = 0; lane < kLanes; ++lane) {
+  NO_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
     left[lane] = function(left[lane], right[lane]);
   }
   return load(left);

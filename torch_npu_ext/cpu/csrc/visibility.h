@@ -108,23 +108,13 @@ class BlockMap {
   Arena arena_;
 };
 
-// The keys of a tile from `first` up to `end`. Scores are computed for the whole vectors around them.
-struct Span {
-  int first, end;
-  bool empty() const { return first >= end; }
-  int keys() const { return end - first; }
-  int first_vector() const { return u32(first) / kLanes; }
-  int end_vector() const { return u32(end + kLanes - 1) / kLanes; }
-  int first_column() const { return first & -kLanes; }
-  int end_column() const { return (end + kLanes - 1) & -kLanes; }
-};
-
 class Visibility {
  public:
   MaskedKeys keys;
-  // Set by `narrow`: `lanes` is filled only if some pair is hidden.
-  bool all_visible;
-  Bool lanes[kGroupRows][kTileVectors];
+  // Set by `narrow`: the span in which the computed vectors hold hidden pairs, and what each row
+  // sees. The last is left out if there are none and the score mod cannot fault.
+  KeySet seen[kGroupRows];
+  Span fringe;
 
   Visibility(const Runtime& runtime, const Captures& captures, const BlockMap& map)
       : keys(runtime, captures), kv_block_(map.call().kv_block) {}
@@ -153,10 +143,11 @@ class Visibility {
   // The span outside which one group of rows sees nothing.
   INLINE Span narrow(const QueryRow* rows, int count) {
     const int present = present_ == 1 << kFull ? present_ : states_present(rows, count);
-    all_visible = present == 1 << kFull && keys.count == kTileKeys;
-    if (all_visible) return {0, kTileKeys};
     if (present == 1 << kHidden) return {0, 0};
-    return fill_lanes(rows, count);
+    if (present != 1 << kFull || keys.count != kTileKeys) return ask_mask(rows, count);
+    if constexpr (Score::kCanFault) for (KeySet& row : seen) row = ~KeySet{};
+    fringe = {0, 0};
+    return {0, kTileKeys};
   }
 
  private:
@@ -173,41 +164,34 @@ class Visibility {
     return present;
   }
 
-  NOINLINE Span fill_lanes(const QueryRow* rows, int count) {
+  NOINLINE Span ask_mask(const QueryRow* rows, int count) {
+    KeySet by_any{}, by_all = ~KeySet{};
     for (int r = 0; r < count; ++r) {
       if (rows[r].states != expanded_) expand(rows[r].states);
-      keys.evaluate(rows[r].head, rows[r].index, asked_, [&](int v, Bool allowed) {
-        seen_[v] |= lanes[r][v] = granted_[v] | allowed;
-      });
+      const KeySet own = asked_span_.empty() ? granted_ : granted_ | keys.evaluate(rows[r].head, rows[r].index, asked_, asked_span_);
+      seen[r] = own, by_any |= own, by_all &= own;
     }
-    // Lane by lane, how far the seen keys reach from either edge of the tile.
-    Bool from_start{}, from_end{}, key = lane_numbers<Bool>();
-    for (int v = 0; v < kTileVectors; ++v, key += kLanes) {
-      from_start = vector_max(from_start, seen_[v] & (key + 1));
-      from_end = vector_max(from_end, seen_[v] & (kTileKeys - key));
-      seen_[v] = Bool{};
-    }
-    return {int(kTileKeys - max_of_lanes(from_end)), int(max_of_lanes(from_start))};
+    const Span span = span_around(by_any), hidden = vectors_around(~by_all);
+    fringe = {greater(hidden.first, span.first_column()), lesser(hidden.end, span.end_column())};
+    return span;
   }
 
-  // Spreads one row of block states over the lanes.
+  // Spreads one row of block states over the keys.
   NOINLINE void expand(const u8* states) {
-    expanded_ = states;
-    for (int v = 0; v < kTileVectors; ++v) granted_[v] = asked_[v] = Bool{};
+    expanded_ = states, granted_ = asked_ = KeySet{};
     for (i64 block = first_block_; block <= last_block_; ++block) {
       const int state = resolved(states[block]);
-      if (state == kHidden) continue;
-      Bool* target = state == kFull ? granted_ : asked_;
-      const i64 start = greater<i64>(block * kv_block_ - keys.first, 0);
-      const i64 end = lesser<i64>((block + 1) * kv_block_ - keys.first, keys.count);
-      for (int v = start / kLanes; v * kLanes < end; ++v) target[v] |= before(end, v) & ~before(start, v);
+      const int start = greater<i64>(block * kv_block_ - keys.first, 0);
+      const int end = lesser<i64>((block + 1) * kv_block_ - keys.first, keys.count);
+      if (state != kHidden) (state == kFull ? granted_ : asked_) |= keys_in({start, end});
     }
+    asked_span_ = vectors_around(asked_);
   }
 
   i64 kv_block_, queries_, first_block_, last_block_;
   int present_;
   BlockState partial_means_;
   const u8* expanded_;
-  Bool granted_[kTileVectors], asked_[kTileVectors];
-  Bool seen_[kTileVectors] = {};  // by any row of a group; empty between groups
+  KeySet granted_, asked_;
+  Span asked_span_;
 };

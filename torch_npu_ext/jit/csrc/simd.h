@@ -7,6 +7,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 using i8 = __INT8_TYPE__;
 using u8 = __UINT8_TYPE__;
@@ -120,7 +121,12 @@ template <int Distance = kLanes / 2, class V> INLINE Element<V> max_of_lanes(V v
   else return max_of_lanes<Distance / 2>(vector_max(v, permute<Exchange<Distance>>(v, v)));
 }
 
-template <int Distance = kLanes / 2> INLINE bool any(Bool v) {
+template <int Distance = kLanes / 2, class V> INLINE Element<V> or_of_lanes(V v) {
+  if constexpr (Distance == 0) return v[0];
+  else return or_of_lanes<Distance / 2>(v | permute<Exchange<Distance>>(v, v));
+}
+
+INLINE bool any(Bool v) {
 #if defined(__AVX512DQ__) && VECTOR_BYTES == 64
   typedef int Signs __attribute__((vector_size(64)));
   return __builtin_ia32_cvtd2mask512((Signs)v) != 0;
@@ -128,17 +134,28 @@ template <int Distance = kLanes / 2> INLINE bool any(Bool v) {
   typedef float Signs __attribute__((vector_size(32)));
   return __builtin_ia32_movmskps256((Signs)v) != 0;
 #else
-  if constexpr (Distance == 0) return v[0] != 0;
-  else return any<Distance / 2>(v | permute<Exchange<Distance>>(v, v));
+  return or_of_lanes(v) != 0;
 #endif
 }
 
+// Lane i becomes bit i.
+INLINE u32 bits_of(Bool v) {
+#if defined(__AVX512DQ__) && VECTOR_BYTES == 64
+  typedef int Signs __attribute__((vector_size(64)));
+  if constexpr (kLanes == 16) return __builtin_ia32_cvtd2mask512((Signs)v);
+#elif defined(__AVX__) && VECTOR_BYTES == 32
+  typedef float Signs __attribute__((vector_size(32)));
+  if constexpr (kLanes == 8) return __builtin_ia32_movmskps256((Signs)v);
+#endif
+  return sum_of_lanes(v & splat<Bool>(1) << lane_numbers<Bool>());
+}
+
 // Transposes the square whose rows are these vectors.
-template <int Size = kLanes / 2> INLINE void transpose(RealV (&rows)[kLanes]) {
+template <int Size = kLanes / 2, class V> INLINE void transpose(V (&rows)[kLanes]) {
   if constexpr (Size > 0) {
     UNROLL for (int r = 0; r < kLanes; ++r) {
       if (r & Size) continue;
-      const RealV upper = rows[r], lower = rows[r + Size];
+      const V upper = rows[r], lower = rows[r + Size];
       rows[r] = permute<EvenRuns<Size>>(upper, lower);
       rows[r + Size] = permute<OddRuns<Size>>(upper, lower);
     }
