@@ -90,8 +90,11 @@ _OWN_MEMBERS = {
     "backward": (
         *_ATTENTION,
         Member("grad_out", 4),
+        Member("out", 4),
+        *(Member(name, 3) for name in ("grad_lse", "row_max", "row_sum")),
         Member("row_terms", 4),
-        Member("grad_query", 5),
+        Member("query_sums", 5),
+        Member("grad_query", 4),
         Member("grad_key", 4),
         Member("grad_value", 4),
         Member("kv_batches"),

@@ -31,7 +31,6 @@ from torch_npu_ext.meta.attention.routes import (
 )
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.operations import DTYPE_NAMES
-from torch_npu_ext.portable.tiles import row_terms
 
 _MOST_LANES = 16
 # Every task of the backward kernel adds into its own copy of each captured tensor's gradient.
@@ -88,8 +87,8 @@ def fill_gradients(
     run: Callable[[KernelArguments], object],
 ) -> meta.Gradients:
     """`run` launches the kernel with the arguments that only backward has."""
-    terms, depth = torch.stack(row_terms(upstream), -1), call.query.shape[3]
-    padded_depth = math.ceil(depth / _MOST_LANES) * _MOST_LANES
+    if upstream.grad_out.stride(3) != 1:  # as after sum(). Each tile of keys reads it again.
+        upstream = upstream._replace(grad_out=upstream.grad_out.contiguous())
     tensors = {slot: call.captures.tensors[slot] for slot in wanted.tensors}
     copies = 1 if shares.tasks_own_heads else shares.tasks
     tensor_copies = {
@@ -99,12 +98,11 @@ def fill_gradients(
     of_keys = {name: getattr(gradients, name) for name in ("key", "value") if getattr(wanted, name)}
     # The kernel writes the query's dtype, so the gradient of narrower keys goes through a copy.
     filled = {name: gradient.to(call.query.dtype) for name, gradient in of_keys.items()}
-    if wanted.query:
-        filled["query"] = terms.new_zeros((shares.splits, *call.query.shape[:3], padded_depth))
     run(
         {
-            "grad_out": upstream.grad_out,
-            "row_terms": terms.contiguous(),
+            **upstream._asdict(),
+            "row_terms": upstream.row_sum.new_empty((*upstream.row_sum.shape, 3)),
+            **(_room_for_queries(gradients.query, shares.splits) if wanted.query else {}),
             **{f"grad_{name}": tensor for name, tensor in filled.items()},
             "kv_batches": shares.kv_batches,
             "splits": shares.splits,
@@ -116,14 +114,21 @@ def fill_gradients(
     for name, gradient in of_keys.items():
         if filled[name] is not gradient:
             gradient.copy_(filled[name])
-    if wanted.query:
-        gradients.query.copy_(_total(filled["query"])[..., :depth])
     return gradients._replace(
         tensors=[
             _total(tensor_copies[slot]).to(t.dtype) if t.numel() else t.new_zeros(t.shape)
             for slot, t in tensors.items()
         ],
     )
+
+
+def _room_for_queries(gradient: Tensor, splits: int) -> KernelArguments:
+    *rows, depth = gradient.shape
+    shape = (splits, *rows, math.ceil(depth / _MOST_LANES) * _MOST_LANES)
+    dtype = meta.compute_dtype(gradient.dtype)
+    if (shape, dtype) == ((1, *gradient.shape), gradient.dtype):
+        return {"query_sums": gradient[None]}
+    return {"query_sums": gradient.new_empty(shape, dtype=dtype), "grad_query": gradient}
 
 
 def _total(copies: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _PRODUCTS = ("operands", "products", "rows", "packing", "pair_packing")
 _ATTENTION = ("masking", *_PRODUCTS, "dropout", "visibility", "decoding")
 _AFTER_MODS = {
     "forward": (*_ATTENTION, "partition", "paging", "even_partition", "softmax", "forward"),
-    "backward": (*_ATTENTION, "backward"),
+    "backward": (*_ATTENTION, "backward_rows", "backward"),
     "classify": ("masking", "classify"),
 }
 

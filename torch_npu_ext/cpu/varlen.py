@@ -23,7 +23,7 @@ from torch_npu_ext.meta.attention.varlen import VarlenJob, as_one_entry
 from torch_npu_ext.mods.positions import faults_placed_by, with_offsets
 
 # The position of the batch among the dimensions of the kernel's arguments, where it is not first.
-_BATCH_DIM = {"grad_query": 1}
+_BATCH_DIM = {"query_sums": 1}
 
 
 def _costs(job: VarlenJob) -> list[int]:
@@ -87,12 +87,10 @@ def count_pairs(job: VarlenJob, _: Plan) -> int:
 
 def backward(job: VarlenJob, _: Plan, upstream: Upstream, wanted: Wanted) -> Gradients:
     call, costs, keys = _call(job), _costs(job), job.lengths.keys
-    has_unused_keys = sum(keys) < job.sizes.key_rows
+    has_padding = sum(keys) < job.sizes.key_rows or sum(job.lengths.queries) < job.sizes.tokens
     of_qkv = wanted._replace(tensors=())
     gradients = (
-        job.gradients_of_nothing(of_qkv)
-        if has_unused_keys
-        else meta.empty_gradients(job.args, of_qkv)
+        job.gradients_of_nothing(of_qkv) if has_padding else meta.empty_gradients(job.args, of_qkv)
     )
     largest_share = max(costs) / sum(costs) if any(costs) else 1
     shares = flex.share_backward(call, wanted.tensors, len(keys), max(keys), largest_share)

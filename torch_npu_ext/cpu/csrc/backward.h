@@ -2,23 +2,7 @@
 //
 // Nothing is added atomically, so the results are the same from run to run. A job owns the
 // gradients of its keys and values. Those of the queries have one copy for each split of a head's
-// keys, and those of captured tensors one for each task. Python sums the copies.
-
-struct BackwardCall {
-  Runtime runtime;
-  Attention attention;
-  View<const Stored::Raw, 4> grad_out;
-  View<const Real, 4> row_terms;  // [batch, head, query, (shift, 1 / sum, delta)]
-  // Each of the next three is null if it is not wanted.
-  View<Real, 5> grad_query;       // [split, batch, head, query, depth padded to whole vectors]
-  View<Stored::Raw, 4> grad_key, grad_value;  // in the query's type, also for narrower keys
-  i64 kv_batches;  // 1 if the batch shares its keys and values
-  i64 splits;
-  i64 tasks;
-  i64 tasks_own_heads;  // then tasks share one copy of each captured tensor's gradient
-  CaptureGradients capture_gradients;
-  Captures captures;
-};
+// keys, and those of captured tensors one for each task. The copies are summed in order.
 
 constexpr int kStripGroups = 16 * kPerStep, kStripRows = kStripGroups * kGroupRows;
 
@@ -46,9 +30,7 @@ class BackwardWorker {
           arena.take(grad_keys_, kTileKeys * depth_);
           arena.take(grad_values_, kTileKeys * width_);
           arena.take(spare_, kLanes * greater(depth_, width_));
-        }) {
-    for (Real& one : ones_) one = 1;
-  }
+        }) {}
 
   bool failed() const { return arena_.failed(); }
 
@@ -135,7 +117,7 @@ class BackwardWorker {
       if (first == last) continue;
       const int top = first * kGroupRows / kPerStep, steps = steps_over(lesser(last * kGroupRows, rows)) - top;
       multiply_transposed(count, scores + top * kScoreStride + key, factors.from_step(top), steps,
-                          {totals + key * factors.step, factors.step, 0, factors.step, ones_, scale});
+                          {totals + key * factors.step, factors.step, 0, factors.step, kKeepAll, scale});
     }
   }
 
@@ -163,20 +145,20 @@ class BackwardWorker {
     }
     multiply(count, {packed_grad_out_ + first_row * grad_out_stride_, grad_out_stride_}, value_columns_,
              steps_over(in_.value_depth()), {grads, kScoreStride, span.first_column(), span.end_column(), nullptr});
-    const i64 stride = call_.grad_query.stride[3], top_row = sequence_.first_query + top.index;
-    Real* grad_query = call_.grad_query.at(split_, tile.batch, top.head) + top_row * stride;
+    const i64 stride = call_.query_sums.stride[3], top_row = sequence_.first_query + top.index;
+    Real* grad_query = call_.query_sums.at(split_, tile.batch, top.head) + top_row * stride;
     const Rows<Stored> next_queries(in_.query, tile.batch, top.head, top_row + kStripRows, count);
     const Rows<Stored> next_grad_out(call_.grad_out, tile.batch, top.head, top_row + kStripRows, count);
     for (int r = 0; r < count; ++r) {
       // A row at a time, so that these arrive while the arithmetic goes on.
-      if (call_.grad_query.data) prefetch<kToL1>(grad_query + r * stride, depth_);
+      if (call_.query_sums.data) prefetch<kToL1>(grad_query + r * stride, depth_);
       next_queries.prefetch(r, r + 1);
       next_grad_out.prefetch(r, r + 1);
       differentiate_row(rows_[first_row + r], r, span, weights, grads);
     }
     weights_.finish_group(first_row, count, span), grad_scores_.finish_group(first_row, count, span);
-    if (!call_.grad_query.data) return;
-    grad_rows_.multiply_by(grads, count, key_rows_, span, {grad_query, stride, 0, depth_, ones_, Real(in_.scale)}, spare_);
+    if (!call_.query_sums.data) return;
+    grad_rows_.multiply_by(grads, count, key_rows_, span, {grad_query, stride, 0, depth_, kKeepAll, Real(in_.scale)}, spare_);
   }
 
   // Turns the scores of a group's row `r` into weights, and the weights' gradients into the scores'.
@@ -221,7 +203,6 @@ class BackwardWorker {
   Score::Columns columns_;
   bool has_columns_;
   QueryRow rows_[kStripRows];
-  Real ones_[kGroupRows];
   Right key_columns_, key_rows_, value_columns_;
   Operand *packed_key_columns_, *packed_key_rows_, *packed_value_columns_, *packed_queries_, *packed_grad_out_, *repacked_;
   WeightColumns weights_, grad_scores_;
@@ -237,6 +218,7 @@ ENTRY_POINT(const BackwardCall& call) {
   if (call.runtime.report->failure) return;
   const i64 splits = call.splits, jobs = call.kv_batches * in.kv_heads() * splits;
 
+  for_all_rows(call, begin_rows);
   Tasks tasks{call.tasks};
   run_on_threads(call.runtime, tasks.count, [&] {
     BackwardWorker worker(call, map);
@@ -251,4 +233,5 @@ ENTRY_POINT(const BackwardCall& call) {
       }
     }
   });
+  if (call.grad_query.data && !is_interrupted(call.runtime)) for_all_rows(call, finish_rows);
 }

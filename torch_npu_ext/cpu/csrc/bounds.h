@@ -76,10 +76,22 @@ NOINLINE Line<T> line_of(const View<const T, Rank>& tensor, const Bounds (&indic
   return line.count > 8 * kTileKeys ? Line<T>{} : line;
 }
 
+template <class T> constexpr int kPerVector = VECTOR_BYTES / 8;
+template <class T> struct Whole { typedef T Type __attribute__((vector_size(kPerVector<T> * sizeof(T)), aligned(sizeof(T)))); };
 template <class T> NOINLINE Bounds bound_load(const Line<T>& line, Bounds otherwise) {
   if (!line.count) return otherwise;
   Bounds found = exactly(*line.first);
-  for (i64 at = 1; at < line.count; ++at) found = hull(found, exactly(line.first[at * line.stride]));
+  i64 at = 1;
+  if (line.stride == 1 && line.count >= kPerVector<T>) {
+    using V = typename Whole<T>::Type;
+    V low = *reinterpret_cast<const V*>(line.first), high = low;
+    for (at = kPerVector<T>; at + kPerVector<T> <= line.count; at += kPerVector<T>) {
+      const V next = *reinterpret_cast<const V*>(line.first + at);
+      low = next < low ? next : low, high = next > high ? next : high;
+    }
+    for (int lane = 0; lane < kPerVector<T>; ++lane) found = hull(found, {low[lane], high[lane]});
+  }
+  for (; at < line.count; ++at) found = hull(found, exactly(line.first[at * line.stride]));
   return found;
 }
 

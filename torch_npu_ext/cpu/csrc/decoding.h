@@ -1,9 +1,18 @@
 // The two products for a few query rows, as in decoding.
 //
 // They wait on memory, not on arithmetic. So they read K and V where they lie, kLanes rows at a
-// time, and use each vector for several query rows while the next block is fetched.
+// time, and use each vector for several query rows while a later block is fetched.
 
-// A few rows of a block, and the same rows of the next. Those are asked for a line at a time, between
+// Each was measured to be the faster: the first on AMD's Zen 5, and the second on Intel's Skylake.
+#if defined(BFLOAT16_PRODUCTS) && defined(__x86_64__)
+constexpr CacheLevel kDecodingFetches = kToL1;
+#else
+constexpr CacheLevel kDecodingFetches = kToL2;
+#endif
+// To hide the latency of memory, about this much must be on its way.
+constexpr i64 kBytesAhead = 8 << 10;
+
+// A few rows of a block, and the same rows of a later one. Those are asked for a line at a time, between
 // the multiply-adds: a burst of requests would stall the core until most of them were served.
 template <int K, class Format> class KeyGroup {
  public:
@@ -14,7 +23,7 @@ template <int K, class Format> class KeyGroup {
   }
 
   INLINE RealV read(int k, i64 d) const {
-    __builtin_prefetch(next_[k] + d, 0, kToL2);
+    __builtin_prefetch(next_[k] + d, 0, kDecodingFetches);
     return read_vector<Format>(rows_[k] + d);
   }
 
@@ -85,7 +94,10 @@ struct DecodedGroup {
 template <bool HidesOutsideSpan, class Format, class Use>
 INLINE void for_each_block(const DecodedGroup* groups, int count, Rows<Format> rows, i64 head_stride, void* spare, Use use) {
   const auto* const first_head = rows.data;
+  const i64 block_bytes = (groups[count - 1].head + 1) * kLanes * greater<i64>(rows.depth, 1) * sizeof *first_head;
+  const i64 ahead = lesser<i64>(ceil_div(kBytesAhead, block_bytes) * kLanes, kTileKeys / 2);
   for (int first = 0; first < rows.count; first += kLanes) {
+    const i64 later = first + ahead < kTileKeys ? first + ahead : first + ahead - kTileKeys + rows.next_tile;
     for (const DecodedGroup* group = groups; group < groups + count; ++group) {
       const Span span = group->span;
       if (first < span.first_column() || first >= span.end) continue;
@@ -93,7 +105,7 @@ INLINE void for_each_block(const DecodedGroup* groups, int count, Rows<Format> r
       const RowBlock<Format> block(rows, first, HidesOutsideSpan ? span.first : 0, HidesOutsideSpan ? span.end : rows.count, spare);
       for (int r = 0, taken; r < group->rows; r += taken) {
         taken = rows_at_once(group->rows - r);
-        use(taken, group->first_row + r, first, block, rows.row(first + kLanes));
+        use(taken, group->first_row + r, first, block, rows.row(later));
       }
     }
   }

@@ -50,7 +50,7 @@ template <class V> INLINE void keep_in_order(V& value) {
 #endif
 }
 
-// exp(x) for x <= 0, in place. Weights too small to matter become exactly 0: as subnormals they would
+// exp(x) for x up to a few units, in place. Weights too small to matter become exactly 0: as subnormals they would
 // slow the matrix products down. The vectors go through each step together, since one alone is too
 // long a chain for the processor to overlap with the next.
 template <class V, int N> INLINE void softmax_exps(V (&x)[N]) {

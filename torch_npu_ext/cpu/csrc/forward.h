@@ -6,9 +6,9 @@
 struct ForwardCall {
   Runtime runtime;
   Attention attention;
-  View<Stored::Raw, 4> out;
-  View<Real, 3> lse, row_max;  // null if they are not wanted
-  View<Real, 3> row_sum;       // null to count the pairs and compute nothing
+  View<Stored::Raw, 4> out;    // null to count the pairs and compute nothing
+  View<Real, 3> lse, row_max;  // These and the next are null together, if they are not wanted.
+  View<Real, 3> row_sum;
   i64 most_splits;             // of the keys of one sequence, in a ragged call
   Captures captures;
 };
@@ -49,7 +49,7 @@ class ForwardWorker {
       const i64 first_row = (strip.kv_head + h) * in_.group() * sequence_.queries + strip.first_row;
       map_.list_rows(strip.batch, first_row, strip.rows, rows_ + h * pitch);
     }
-    for (int r = 0; r < strip.all_rows(); ++r) softmax.max[r] = -kInfinity, softmax.sum[r] = RealV{};
+    for (int r = 0; r < strip.all_rows(); ++r) softmax.base[r] = -kInfinity, softmax.rows[r] = {splat<RealV>(-kInfinity), RealV{}};
     clear(started_, kMaxStripGroups);
     for (i64 first = split * kTileKeys; first < sequence_.keys; first += splits * kTileKeys) {
       if (is_interrupted(call_.runtime)) break;
@@ -72,9 +72,13 @@ class ForwardWorker {
     const Rows<Values> values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
     Right key_columns{}, value_rows{};
     bool prepared = false;
-    // While the products run, the next tile comes in from memory, a few rows for each group.
-    i64 ahead = kRagged && keys.offsets ? kTileKeys : next_tile - tile.first;
+    // While the products run, the next tile comes in from memory, spread over as many groups as the
+    // last tile served.
+    i64 ahead = keys.next_tile;
     const i64 ahead_end = ahead + lesser<i64>(kTileKeys, sequence_.keys - next_tile);
+
+    const i64 pace = ceil_div(kTileKeys, greater(groups_before_, kTileKeys / kGroupRows / 2));
+    groups_before_ = 0;
 
     for (int r = 0; r < strip_.rows; r += kGroupRows) {
       if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
@@ -95,12 +99,12 @@ class ForwardWorker {
       if (is_first) start_group(r, count);
       multiply(count, {packed_queries_ + r * query_stride_, query_stride_}, key_columns, steps_over(in_.depth()),
                {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr, Real(in_.scale)});
-      keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
-      weigh<!IN_PAIRS>(r, count, span, scores_);
-      values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
+      keys.prefetch(ahead, lesser(ahead + pace, ahead_end));
+      const Real* keep = weigh<!IN_PAIRS>(r, count, span, scores_);
+      values.prefetch(ahead, lesser(ahead + pace, ahead_end));
       weights_.multiply_by(scores_, count, value_rows, span,
-                           {softmax_.weighted + r * width_, width_, 0, width_, is_first ? nullptr : keep_}, spare_);
-      ahead += kGroupRows;
+                           {softmax_.weighted + r * width_, width_, 0, width_, is_first ? nullptr : keep}, spare_);
+      ahead += pace, ++groups_before_;
     }
   }
 
@@ -128,8 +132,7 @@ class ForwardWorker {
     for (int g = 0; g < count; ++g) {
       const auto [r, rows, head, span] = groups[g];
       narrow(r, rows);  // It keeps what is seen for only one group at a time.
-      weigh<true>(r, rows, span, decoded_scores_ + r * kScoreStride);
-      __builtin_memcpy(keep[g], keep_, sizeof keep[g]);
+      __builtin_memcpy(keep[g], weigh<true>(r, rows, span, decoded_scores_ + r * kScoreStride), sizeof keep[g]);
     }
 
     const Rows<Values> values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
@@ -147,10 +150,11 @@ class ForwardWorker {
   INLINE bool is_computed(int rows, Span span) {
     if (span.empty()) return false;
     pairs += rows * (lesser(span.end_column(), visibility_.keys.count) - span.first_column());
-    return call_.row_sum.data;
+    return call_.out.data || call_.lse.data;  // Values of depth 0 leave `out` without an address.
   }
 
-  // Queries are packed when first needed, so that they can be fetched during the group before.
+  // Queries are packed when first needed, so that they can be fetched during the group before. The
+  // lines of the output are fetched too, or writing them would wait for memory.
   NOINLINE void start_group(int first_row, int count) {
     started_[first_row / kGroupRows] = true;
     for (int r = first_row, end = first_row + count; r < end;) {
@@ -159,17 +163,24 @@ class ForwardWorker {
       if (in_.is_decoding(sequence_)) copy_rows(run, in_.scale, decoded_queries_ + r * depth_);
       else pack_left(run, in_.scale, packed_queries_ + r * query_stride_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
+      for (i64 row = 0; row < run.count; ++row) {
+        prefetch<kToL2>(call_.out.at(strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index + row), in_.value_depth());
+      }
       r += run.count;
     }
   }
 
   // Applies the mods to a group's scores, and makes them its weights: in their place if `InPlace`, and
-  // else in `weights_`. `keep_` gets the factor on each row's earlier sums.
-  template <bool InPlace> NOINLINE void weigh(int first_row, int count, Span span, Real* scores) {
+  // else in `weights_`. Returns the factor on each row's earlier sums.
+  template <bool InPlace> NOINLINE const Real* weigh(int first_row, int count, Span span, Real* scores) {
     if constexpr (!Score::kIsAbsent) modify_scores(rows_ + first_row, count, span, scores);
     if (!visibility_.fringe.empty()) hide_fringe(count, scores);
-    Real *maxima = softmax_.max + first_row, shifts[kGroupRows];
-    RealV added[kGroupRows];
+    const Softmax group = softmax_.from_row(first_row, width_);
+    Bool outgrown{};
+    if (count == kGroupRows) outgrown = raise_maxima<kGroupRows>(scores, span, group.base, group.rows);
+    else for (int r = 0; r < count; ++r) outgrown |= raise_maxima<1>(scores + r * kScoreStride, span, group.base + r, group.rows + r);
+    const bool shrinks = any(outgrown) && raise_bases(count, group, keep_);
+
     RowDropout dropouts[kGroupRows];
     for (int r = 0; kDrops && r < count; ++r) {
       dropouts[r] = {in_.dropout, visibility_.keys.batch, rows_[first_row + r].head, rows_[first_row + r].index};
@@ -180,18 +191,11 @@ class ForwardWorker {
       if constexpr (InPlace) store(scores + (top + r) * kScoreStride + key, weights);
       else weights_.put(scores, top + r, key, weights);
     };
-    if (count == kGroupRows) {
-      raise_maxima<kGroupRows>(scores, span, maxima, shifts, keep_);
-      NO_UNROLL for (; top < count; top += kRowsTogether) {
-        exponentiate<kRowsTogether>(scores + top * kScoreStride, span, shifts + top, added + top, put);
-      }
-    } else {
-      for (int r = 0; r < count; ++r) raise_maxima<1>(scores + r * kScoreStride, span, maxima + r, shifts + r, keep_ + r);
-      for (; top < count; ++top) exponentiate<1>(scores + top * kScoreStride, span, shifts + top, added + top, put);
+    for (; top + kRowsTogether <= count; top += kRowsTogether) {
+      exponentiate<kRowsTogether>(scores + top * kScoreStride, span, group.base + top, group.rows + top, put);
     }
-    for (int r = 0; r < count; r += kLanes) store(keep_ + r, softmax_exp(load(keep_ + r)));
-    RealV* sums = softmax_.sum + first_row;
-    for (int r = 0; r < count; ++r) sums[r] = sums[r] * keep_[r] + added[r];
+    for (; top < count; ++top) exponentiate<1>(scores + top * kScoreStride, span, group.base + top, group.rows + top, put);
+    return shrinks ? keep_ : kKeepAll;
   }
 
   NOINLINE void modify_scores(const QueryRow* rows, int count, Span span, Real* all_scores) {
@@ -223,6 +227,7 @@ class ForwardWorker {
   const Attention& in_;
   const BlockMap& map_;
   const i64 depth_, width_, query_stride_;
+  int groups_before_ = 0;  // that the last tile served
   Strip strip_;
   Sequence sequence_;
   TileFinder<Keys> key_finder_;
@@ -243,21 +248,23 @@ class ForwardWorker {
 };
 
 NOINLINE void write_head(const ForwardCall& call, const Strip& strip, const Softmax& softmax, i64 width) {
-  if (!call.row_sum.data) return;
+  if (!call.out.data && !call.lse.data) return;
   const Sequence sequence = call.attention.sequence(strip.batch);
   const i64 b = strip.batch, queries = sequence.queries, first = sequence.first_query;
   i64 h = strip.kv_head * call.attention.group() + strip.first_row / queries, q = first + strip.first_row % queries;
   for (int r = 0; r < strip.rows; ++r, ++q) {
     if (q == first + queries) ++h, q = first;
-    const Real sum = sum_of_lanes(softmax.sum[r]);
+    const Real sum = sum_of_lanes(softmax.rows[r].sum);
     Real* weighted = softmax.weighted + r * width;
     if (sum == 0) clear(weighted, width);  // even if the values that it does not see are NaN
     write_row<Stored>(call.out.at(b, h, q), weighted, call.out.size[3], sum == 0 ? 0 : 1 / sum);
-    *call.row_sum.at(b, h, q) = sum;
     if (!call.lse.data) continue;
-    *call.lse.at(b, h, q) = softmax.max[r] + libm_log(sum, sum);
+    const Real max = max_of_lanes(softmax.rows[r].max);
+    const Real below_max = sum * softmax_exp(splat<RealV>(softmax.base[r] - shift_for(max)))[0];
+    *call.row_sum.at(b, h, q) = below_max;
+    *call.lse.at(b, h, q) = max + libm_log(below_max, below_max);
     // The running max passes over NaN scores. The sum does not.
-    *call.row_max.at(b, h, q) = sum != sum && softmax.max[r] != kInfinity ? sum : softmax.max[r];
+    *call.row_max.at(b, h, q) = sum != sum && max != kInfinity ? sum : max;
   }
 }
 

@@ -12,6 +12,10 @@ template <class Format> INLINE Right as_right(const Rows<Format>&, Real* left, R
 // One panel after another, which a product then reads as a single stream. `to` holds whole panels.
 template <class Format> INLINE Right pack_panels(const Rows<Format>& rows, Real scale, Real* to) {
   const Right panels{to, lesser<i64>(round_up(rows.depth, kLanes), kPanel), kTileKeys * kPanel};
+  if constexpr (kSame<typename Format::Raw, Real>) {
+    const bool is_one_panel = rows.depth == panels.step && rows.stride == panels.step && rows.depth_stride == 1;
+    if (is_one_panel && scale == 1 && !rows.offsets) return {const_cast<Real*>(rows.data), panels.step, 0};
+  }
   pack(rows, scale, to, panels.step, panels.panel_stride);
   return panels;
 }

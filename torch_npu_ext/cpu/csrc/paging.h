@@ -8,7 +8,11 @@ template <class Format> class TileFinder {
   // fetched early. A row past the end of the sequence stands for its last one.
   INLINE Rows<Format> find(const Attention& in, const Tensor& tensor, const Sequence& sequence,
                    i64 head, const MaskedKeys& tile, i64 next) {
-    if (!kRagged || !in.pages.data) return Rows<Format>(tensor, tile.batch, head, sequence.first_key + tile.first, tile.count);
+    if (!kRagged || !in.pages.data) {
+      Rows<Format> rows(tensor, tile.batch, head, sequence.first_key + tile.first, tile.count);
+      rows.next_tile = next - tile.first;
+      return rows;
+    }
     list(in.pages, tensor, tile.batch, tile.first, sequence.keys, offsets_);
     list(in.pages, tensor, tile.batch, next, sequence.keys, offsets_ + kTileKeys);
     Rows<Format> rows(tensor, 0, head, 0, tile.count);

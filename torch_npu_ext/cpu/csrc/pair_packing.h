@@ -8,8 +8,12 @@
 using Pairs = Vec<Operand>;
 
 static NOINLINE Pairs read_few_pairs(const u16* from, i64 stride, i64 count) {
-  Pairs pairs{};
-  for (int at = 0; at < lesser<i64>(count, 2 * kLanes); ++at) pairs[at / 2] |= u32(from[at * stride]) << at % 2 * 16;
+  u16 few[2 * kLanes] = {};
+  count = lesser<i64>(count, 2 * kLanes);
+  if (stride == 1) __builtin_memcpy(few, from, count * sizeof *from);
+  else for (i64 at = 0; at < count; ++at) few[at] = from[at * stride];
+  Pairs pairs;
+  __builtin_memcpy(&pairs, few, sizeof pairs);
   return pairs;
 }
 

@@ -37,6 +37,8 @@ struct Product {
   Real scale = 1;    // Pairs cannot be scaled as they are packed, so only their product reads this.
 };
 
+constexpr Real kKeepAll[kGroupRows] = {1, 1, 1, 1, 1, 1};
+
 // A short group repeats its last row: with fewer sums in flight the loop would only wait on their
 // latency.
 //

@@ -16,6 +16,7 @@ template <class Format> struct Rows {
   // For rows in pages: where each lies, and whether a page can end inside a RowBlock.
   const i64* offsets = nullptr;
   bool has_seams = false;
+  i64 next_tile = kTileKeys;  // the number of the first row that the task reads after these
 
   Rows(const View<const Raw, 4>& tensor, i64 batch, i64 head, i64 first, i64 rows)
       : data(tensor.at(batch, head, first)),

@@ -77,10 +77,9 @@ class BlockMap {
   // `first` counts the rows of a batch entry head by head.
   NOINLINE void list_rows(i64 batch, i64 first, int count, QueryRow* rows) const {
     const i64 queries = call_.sequence(batch).queries;
-    QueryRow next{};
-    for (int r = 0; r < count; ++r, ++next.index, --next.run) {
-      if (!next.run) next = row(batch, (first + r) / queries, (first + r) % queries);
-      rows[r] = next;
+    for (int r = 0; r < count;) {
+      const auto [head, index, states, run] = row(batch, (first + r) / queries, (first + r) % queries);
+      for (i64 step = 0, end = lesser<i64>(run, count - r); step < end; ++step) rows[r++] = {head, index + step, states, run - step};
     }
   }
 
