@@ -76,7 +76,7 @@ def time_interleaved(
         for name in names[first:] + names[:first]:
             if with_rests:
                 rest()
-                for _ in range(calls[name] // 2):
+                for _ in range(1 + calls[name] // 2):
                     functions[name]()
             samples[name].append(seconds_per_call(functions[name], calls[name], wait))
     return {name: Timing.of(samples[name]) for name in names}
