@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from torch_npu_ext.attention.explanation import EAGER, MODES
 from torch_npu_ext.bench.attention import npu_cost, running
 from torch_npu_ext.bench.attention.chart import draw_chart, why_no_chart
+from torch_npu_ext.bench.attention.engines import ENGINES, why_not
 from torch_npu_ext.bench.attention.language_model import DEFAULT_MODEL
 from torch_npu_ext.bench.attention.problem import Setup
 from torch_npu_ext.bench.attention.suites import ALL_PHASES, PHASES, SUITES, Case
@@ -66,8 +67,8 @@ def bench() -> None:
     "peers",
     type=click.Choice(_PEERS),
     multiple=True,
-    help="What ours is compared with. All but compiled_flex and sdpa are ours again. "
-    "Repeat it for several.  [default: compiled_flex and sdpa, where they can run]",
+    help="What ours is compared with. All but compiled_flex, sdpa, onnxruntime and openvino are "
+    "ours again. Repeat it for several.  [default: those four, where they can run]",
 )
 @click.option("--model", help=f"For --phase model: a name or a folder.  [default: {DEFAULT_MODEL}]")
 @click.option(
@@ -136,7 +137,7 @@ def attention(
     chart: Path | None,
     **shape: Any,
 ) -> None:
-    """Compare flex_attention with torch's and with SDPA, and on an NPU with the vendor's op."""
+    """Compare flex_attention with torch's, with SDPA and with other libraries' attention."""
     if threads:
         torch.set_num_threads(threads)
     default = _NPU_DEFAULT if device == "npu" else _DEFAULT
@@ -161,7 +162,8 @@ def attention(
         else:
             cases = {"": _cases(variants, phase or "forward", model, setup)}
         cases = {name: [_as_asked(c, peers, rounds) for c in own] for name, own in cases.items()}
-        require_compiler("both sides need")
+        if any(case.needs_compiler() for own in cases.values() for case in own):
+            require_compiler("both sides need")
         tables, wrong = running.on_cpu(cases)
         running.write_tables(tables, form, output)
         if chart and tables:
@@ -204,6 +206,9 @@ def _as_asked(case: Case, peers: Sequence[str], rounds: int | None) -> Case:
         raise click.UsageError(
             f"--peer {impossible[0]} cannot run {case.phase}. Use {' or '.join(possible)}."
         )
+    for peer in peers:
+        if peer in ENGINES and (reason := why_not(peer, case.variant, case.setup.dtype)):
+            raise click.UsageError(f"--peer {peer} {reason}")
     return case._replace(peers=tuple(peers) or case.peers, rounds=rounds or case.rounds)
 
 

@@ -1,4 +1,4 @@
-"""Draws attention's times as bars, beside the matmul limit."""
+"""Draws attention's times as bars, beside the time at the machine's peak."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from torch_npu_ext.bench.attention.problem import OURS, Measurement
 from torch_npu_ext.bench.attention.report import machine_name
 
 _FORMATS = (".png", ".svg", ".pdf")
-_COLOURS = ("#0072b2", "#e69f00", "#999999", "#009e73", "#cc79a7")  # told apart if colour-blind
+# One for each implementation that can share a table. They are told apart if colour-blind.
+_COLOURS = ("#0072b2", "#e69f00", "#999999", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 
 
 def why_no_chart(file: Path) -> str | None:
@@ -42,10 +43,11 @@ def draw_chart(file: Path, measurements: Sequence[Measurement]) -> None:
         if name != OURS:
             factors = [f"{row.speedup(name):.1f}x" for row in present.values()]
             axes.bar_label(bars, factors, padding=2, fontsize="small")
-    limits = {n: row.ours.limits.matmul_limit_ms for n, row in enumerate(rows) if row.ours.limits}
+    peaks = [row.ours.limits.peak_limit_ms if row.ours.limits else None for row in rows]
+    limits = {n: ms for n, ms in enumerate(peaks) if ms}
     if limits:
         left, right = ([n + side for n in limits] for side in (-0.45, 0.45))
-        axes.hlines(list(limits.values()), left, right, "black", "dotted", label="matmul limit")
+        axes.hlines(list(limits.values()), left, right, "black", "dotted", label="at peak")
     axes.set_xticks(range(len(rows)), [label.replace(" ", "\n") for label in labels])
     axes.set_ylabel("ms (lower is faster)")
     axes.margins(x=0.02, y=0.1)

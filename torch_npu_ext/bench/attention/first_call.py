@@ -25,12 +25,12 @@ def _first_call(
     torch.set_num_threads(threads)
     # Each side first compiles another mod, so that what it does only once is left out.
     warm_up = "alibi" if name == "causal" else "causal"
-    Problem(warm_up, setup).runner(implementation)()
+    Problem(warm_up, setup).forms(implementation)[0].run()
 
     problem = Problem(name, setup)
-    run = problem.runner(implementation)
+    form = problem.forms(implementation)[0]
     start = time.perf_counter()
-    results = run()
+    results = form.results()
     seconds = time.perf_counter() - start
     return seconds, problem.checked_error(implementation, results), problem.route_of(implementation)
 

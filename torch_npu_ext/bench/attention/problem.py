@@ -1,4 +1,4 @@
-"""Measures our flex_attention and torch's alternatives, after checking each one's result."""
+"""Measures our flex_attention and its peers, after checking each one's result."""
 
 import functools
 import warnings
@@ -12,13 +12,15 @@ from torch.nn.attention import flex_attention as torch_flex
 from torch_npu_ext.attention.block_mask import create_block_mask
 from torch_npu_ext.attention.explanation import explain
 from torch_npu_ext.attention.flex import flex_attention
+from torch_npu_ext.bench.attention.engines import ENGINES, why_not
+from torch_npu_ext.bench.attention.forms import Form, fastest
 from torch_npu_ext.bench.attention.limits import Limits, limits_of, probes
+from torch_npu_ext.bench.attention.torch_forms import folded_flex_form, sdpa_forms, torch_form
 from torch_npu_ext.bench.attention.variants import (
     VARIANTS,
     expected_results,
     from_position,
     mask_strips,
-    sdpa_arguments,
 )
 from torch_npu_ext.bench.timing import Timing, time_interleaved
 from torch_npu_ext.check.reference import TOLERANCES
@@ -62,6 +64,7 @@ class Measurement(NamedTuple):
     error: float
     route: str = ""
     limits: Limits | None = None
+    form: str = ""
 
 
 def checked_error(
@@ -106,33 +109,30 @@ class Problem:
     def can_run(self, implementation: str) -> bool:
         if implementation == SDPA:
             return self.variant.is_additive
+        if implementation in ENGINES:
+            return not why_not(implementation, self.name, self.setup.dtype)
         is_torchs_flex = implementation in (COMPILED_FLEX, EAGER_FLEX)
         # torch's flex_attention cannot train on a CPU.
         return self.grad_out is None or not is_torchs_flex
 
-    def runner(self, implementation: str) -> Callable[[], list[Tensor]]:
-        forward = self._forward(implementation)
-
-        def run() -> list[Tensor]:
-            out = forward()
-            if self.grad_out is None:
-                return [out]
-            return [out, *torch.autograd.grad(out, self.inputs, self.grad_out)]
-
-        return _on_one_thread(run) if implementation == ONE_THREAD else run
-
-    def _forward(self, implementation: str) -> Callable[[], Tensor]:
+    def forms(self, implementation: str) -> list[Form]:
+        if implementation in ENGINES:
+            return ENGINES[implementation].forms(self.variant, *self.inputs)
         if implementation == SDPA:
-            options = sdpa_arguments(self.variant, *self.inputs[:2])
-            sdpa: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
-            return functools.partial(sdpa, *self.inputs, **options, **self._grouping)
+            return sdpa_forms(self.variant, self.inputs, self.grad_out)
         function: Callable[..., Tensor] = flex_attention
         if implementation == COMPILED_FLEX:
             function = compiled(torch_flex.flex_attention)
         elif implementation == EAGER_FLEX:
             warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
             function = torch_flex.flex_attention
-        return functools.partial(function, *self.flex_arguments, **self._grouping)
+        forward = functools.partial(function, *self.flex_arguments, **self._grouping)
+        plain = torch_form("plain", forward, self.inputs, self.grad_out)
+        if implementation == ONE_THREAD:
+            return [plain._replace(run=_on_one_thread(plain.run))]
+        if implementation == COMPILED_FLEX and self._grouping:
+            return [plain, folded_flex_form(function, self.variant, self.inputs)]
+        return [plain]
 
     @functools.cached_property
     def _checked_queries(self) -> Tensor:
@@ -178,8 +178,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _on_one_thread(run: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
-    def run_alone() -> list[Tensor]:
+def _on_one_thread(run: Callable[[], Any]) -> Callable[[], Any]:
+    def run_alone() -> Any:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
@@ -198,9 +198,15 @@ def measure(
         for name in (OURS, *peers)
         if problem.can_run(name)
     }
-    runners = {name: own.runner(name) for name, own in problems.items()}
-    errors = {name: problems[name].checked_error(name, run()) for name, run in runners.items()}
-    timings = time_interleaved({**runners, **(probes() if with_limits else {})}, rounds)
+    with_rests = any(name in ENGINES for name in problems)
+    forms, errors = {}, {}
+    for name, own in problems.items():
+        offered = own.forms(name)
+        checked = {form.name: own.checked_error(name, form.results()) for form in offered}
+        forms[name] = fastest(offered, with_rests)
+        errors[name] = checked[forms[name].name]
+    runners = {name: form.run for name, form in forms.items()} | (probes() if with_limits else {})
+    timings = time_interleaved(runners, rounds, with_rests=with_rests)
     limits = limits_of(timings, *problem.work()) if with_limits else None
     return [
         Measurement(
@@ -213,6 +219,7 @@ def measure(
             error=errors[name],
             route=own.route_of(name),
             limits=None if name in (ONE_THREAD, TENTH_LENGTH) else limits,
+            form=forms[name].name,
         )
         for name, own in problems.items()
     ]

@@ -1,5 +1,6 @@
 """Measurements as a table, Markdown, CSV or JSON. docs/benchmarks.md describes the columns."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +32,7 @@ def machine_name() -> str:
 
 def record(measured: Measurement | NpuMeasurement, setup: Setup) -> dict[str, Any]:
     """The columns that every device has."""
-    times = [round(ms, 4) for ms in measured.timing] if measured.timing else [None] * 3
+    times = [round(ms, 6) for ms in measured.timing] if measured.timing else [None] * 3
     return {
         "format_version": FORMAT_VERSION,
         "variant": measured.variant,
@@ -48,23 +49,25 @@ def record(measured: Measurement | NpuMeasurement, setup: Setup) -> dict[str, An
     }
 
 
-def records(measurements: Sequence[Measurement]) -> list[dict[str, Any]]:
+def records(measurements: Sequence[Measurement], suite: str) -> list[dict[str, Any]]:
     return [
         {
             **record(measured, measured.setup),
             "threads": measured.threads,
             "kv_heads": measured.setup.key_shape[1],
             "queries": measured.setup.query_shape[2],
-            **_limit_columns(measured.limits),
+            **_limit_columns(measured.limits, Limits._fields[:4]),
+            "suite": suite,  # Newer columns follow it, so that none has moved.
+            **_limit_columns(measured.limits, Limits._fields[4:]),
+            "form": measured.form,
         }
         for measured in measurements
     ]
 
 
-def _limit_columns(limits: Limits | None) -> dict[str, float | None]:
-    if limits is None:
-        return dict.fromkeys(Limits._fields)
-    return {name: float(f"{value:.4g}") for name, value in limits._asdict().items()}
+def _limit_columns(limits: Limits | None, names: Sequence[str]) -> dict[str, float | None]:
+    values = {name: limits and getattr(limits, name) for name in names}
+    return {name: value and float(f"{value:.4g}") for name, value in values.items()}
 
 
 def heading(phase: str, setup: Setup, machine: str) -> str:
@@ -78,7 +81,7 @@ def as_table(measurements: Sequence[Measurement]) -> Table:
         "error: the largest against the reference, relative to the largest value."
     )
     if rates := _rates(rows):
-        caption += f"\nmatmul, memory: the share that npu_ext reaches of {rates}."
+        caption += f"\npeak, memory: the share that npu_ext reaches of {rates}."
     table = Table(
         title=f"{captions(rows)[0]}, on {machine_name()}",
         caption=caption,
@@ -110,15 +113,15 @@ def _rates(rows: Sequence[Comparison]) -> str:
     limits = [row.ours.limits for row in rows if row.ours.limits]
     if not limits:
         return ""
-    matmul = statistics.median(each.matmul_gflop_per_s for each in limits)
-    read = statistics.median(each.read_gb_per_s for each in limits)
-    return f"{matmul:.0f} GFLOP/s and {read:.0f} GB/s"
+    peaks = [each.peak_gflop_per_s for each in limits if each.peak_gflop_per_s]
+    peak = f"{statistics.median(peaks):.0f} GFLOP/s" if peaks else "an unmeasured peak"
+    return f"{peak} and {statistics.median(each.read_gb_per_s for each in limits):.0f} GB/s"
 
 
 def _cells(rows: Sequence[Comparison]) -> list[list[str]]:
     """The header, the rows, and the mean if they are variants of one problem."""
     peers = peers_in(rows)
-    limit_names = ["matmul", "memory"] if _rates(rows) else []
+    limit_names = ["peak", "memory"] if _rates(rows) else []
     lines = [["variant", OURS, *peers, *limit_names]]
     for label, row in zip(captions(rows)[1], rows, strict=True):
         cells = [label, timing_cell(row.ours.timing)]
@@ -128,8 +131,8 @@ def _cells(rows: Sequence[Comparison]) -> list[list[str]]:
                 f"{timing_cell(theirs.timing)} {_factor(row.speedup(peer))}" if theirs else "-"
             ]
         if limits := row.ours.limits:
-            times_ms = (limits.matmul_limit_ms, limits.memory_limit_ms)
-            cells += [f"{limit_ms / row.ours.timing.median_ms:.0%}" for limit_ms in times_ms]
+            times_ms = (limits.peak_limit_ms, limits.memory_limit_ms)
+            cells += [f"{ms / row.ours.timing.median_ms:.0%}" if ms else "-" for ms in times_ms]
         lines.append(cells)
     if len({(row.ours.phase, row.ours.setup) for row in rows}) == 1:
         speedups = [[row.speedup(peer) for row in rows if peer in row.peers] for peer in peers]
@@ -143,6 +146,6 @@ def _factor(speedup: float) -> str:
 
 
 def timing_cell(timing: Timing) -> str:
-    digits = 0 if timing.median_ms >= 100 else 1 if timing.median_ms >= 1 else 3
+    digits = max(0, 2 - math.floor(math.log10(timing.median_ms)))  # At least three that count.
     spread = (timing.upper_quartile_ms - timing.lower_quartile_ms) / 2
     return f"{timing.median_ms:.{digits}f} ±{spread:.{digits}f}"

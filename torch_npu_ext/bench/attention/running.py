@@ -11,6 +11,7 @@ from rich.console import Console
 from torch_npu_ext.attention.explanation import EAGER, TORCHAIR
 from torch_npu_ext.bench.attention import npu_cost, npu_report, report
 from torch_npu_ext.bench.attention.language_model import ModelMissing
+from torch_npu_ext.bench.attention.limits import why_no_peak
 from torch_npu_ext.bench.attention.npu_cost import NpuMeasurement
 from torch_npu_ext.bench.attention.npu_peers import PEERS
 from torch_npu_ext.bench.attention.problem import OURS, Measurement, Problem, Setup, WrongResult
@@ -33,17 +34,19 @@ def on_cpu(suites: dict[str, list[Case]]) -> tuple[dict[str, list[Measurement]],
                 tables[suite] = [*tables.get(suite, ()), *case.measure()]
             except (WrongResult, ModelMissing) as error:
                 wrong.append(str(error))
+    if any(each.limits for table in tables.values() for each in table) and (why := why_no_peak()):
+        click.echo(f"The peak is left empty: {why}", err=True)
     return tables, wrong
 
 
 def write_tables(tables: dict[str, list[Measurement]], form: str, output: TextIO) -> None:
     if form == "table":
         for measurements in tables.values():
-            Console(file=output, width=120).print(report.as_table(measurements))
+            Console(file=output, width=180).print(report.as_table(measurements))
     elif tables and form == "markdown":
         output.write("\n".join(map(report.as_markdown, tables.values())))
     elif tables:
-        rows = [{**row, "suite": name} for name in tables for row in report.records(tables[name])]
+        rows = [row for name in tables for row in report.records(tables[name], name)]
         output.write(as_text(rows, form))
 
 

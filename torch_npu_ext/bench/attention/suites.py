@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch_npu_ext.bench.attention.block_mask import measure_block_mask
 from torch_npu_ext.bench.attention.dropout import NO_DROPOUT, measure_dropout
+from torch_npu_ext.bench.attention.engines import ENGINES
 from torch_npu_ext.bench.attention.first_call import measure_first_call
 from torch_npu_ext.bench.attention.language_model import (
     DEFAULT_MODEL,
@@ -36,7 +37,7 @@ class Phase(NamedTuple):
 
 
 PHASES = {
-    "forward": Phase(21, (COMPILED_FLEX, SDPA), (ONE_THREAD, TENTH_LENGTH)),
+    "forward": Phase(21, (COMPILED_FLEX, SDPA, *ENGINES), (ONE_THREAD, TENTH_LENGTH)),
     "forward_backward": Phase(21, (SDPA,), (ONE_THREAD, TENTH_LENGTH)),
     "first_call": Phase(1, (COMPILED_FLEX,)),
     "block_mask": Phase(21, (COMPILED_FLEX,)),
@@ -68,10 +69,15 @@ class Case(NamedTuple):
     peers: tuple[str, ...] | None = None  # by default the phase's, as are the rounds
     rounds: int | None = None
 
+    def chosen_peers(self) -> tuple[str, ...]:
+        return ALL_PHASES[self.phase].peers if self.peers is None else self.peers
+
+    def needs_compiler(self) -> bool:
+        """Without one ours takes the portable route, which only a plain Problem reports."""
+        return self.phase in _MEASURED_APART or COMPILED_FLEX in self.chosen_peers()
+
     def measure(self) -> list[Measurement]:
-        usual = ALL_PHASES[self.phase]
-        peers = usual.peers if self.peers is None else self.peers
-        rounds = self.rounds or usual.rounds
+        peers, rounds = self.chosen_peers(), self.rounds or ALL_PHASES[self.phase].rounds
         if self.phase in _MEASURED_APART:
             return _MEASURED_APART[self.phase](self.variant, self.setup, peers, rounds)
         problem = Problem(self.variant, self.setup, backward=self.phase == "forward_backward")
@@ -86,16 +92,34 @@ def _full_and_causal(*setups_and_rounds: tuple[Setup, int]) -> list[Case]:
     ]
 
 
+_DECODING = Setup(heads=32, kv_heads=8, length=8192, queries=1, head_dim=128)
+# Inductor takes many seconds to build each case, so it runs only where a target names it.
+_READY_PEERS = (SDPA, *ENGINES)
+_TARGETS = [
+    *(
+        Case(name, Setup(head_dim=size), peers=_READY_PEERS)
+        for size in (64, 128)
+        for name in ("full", "causal")
+    ),
+    Case("window"),
+    Case("documents", peers=_READY_PEERS),
+    Case("causal", phase="forward_backward"),
+    Case("full", _DECODING._replace(dtype="bfloat16"), peers=_READY_PEERS),
+    *(
+        Case(name, Setup(length=300, queries=1), peers=_READY_PEERS)
+        for name in ("full", "causal", "alibi")
+    ),
+    *(Case("causal", Setup(length=length), peers=_READY_PEERS) for length in (16, 32, 64)),
+]
+
 # Slow cases take fewer rounds, so that all suites together take minutes.
 SUITES: dict[str, list[Case]] = {
     "forward": [Case(name, rounds=11) for name in CPU_VARIANTS],
     "bfloat16": [Case(name, Setup(dtype="bfloat16"), rounds=5) for name in CPU_VARIANTS],
     "training": [Case(name, phase="forward_backward", rounds=5) for name in CPU_VARIANTS],
     "dropout": [Case("causal", Setup(length=length), "dropout") for length in (512, 2048)],
-    "short": [
-        Case("full", Setup(heads=32, kv_heads=8, length=8192, queries=1, head_dim=128)),
-        Case("causal", Setup(length=16)),
-    ],
+    "short": [Case("full", _DECODING), Case("causal", Setup(length=16))],
+    "targets": [case._replace(rounds=11) for case in _TARGETS],
     "head_dims": _full_and_causal(*((Setup(head_dim=size), 5) for size in (32, 80, 128, 256))),
     "sizes": _full_and_causal(
         (Setup(length=128), 11),
