@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from harness import run
 
 from torch_npu_ext.bench import timing
-from torch_npu_ext.bench.attention import block_mask, limits, suites
+from torch_npu_ext.bench.attention import block_mask, engines, limits, report, suites
 from torch_npu_ext.bench.attention import problem as bench
 from torch_npu_ext.bench.output import as_text
 from torch_npu_ext.bench.timing import Timing, time_interleaved
@@ -36,17 +36,24 @@ COLUMNS_OF_FORMAT_1 = [
     "threads",
     "torch",
 ]
+CPU_COLUMNS = [
+    *("kv_heads", "queries", "matmul_gflop_per_s", "read_gb_per_s", "matmul_limit_ms"),
+    *("memory_limit_ms", "suite", "peak_gflop_per_s", "peak_limit_ms", "form"),
+]
 
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(limits, "_MATMUL_SIDE", 32)
-    monkeypatch.setattr(limits, "_READ_BYTES", 4096)
+    monkeypatch.setattr(limits, "_READ_BYTES", 2 << 20)
+    monkeypatch.setattr(limits, "_PEAK_TASKS_PER_THREAD", 1)
+    monkeypatch.setattr(timing, "rest", lambda: None)
     monkeypatch.setattr(timing, "_SHORTEST_SAMPLE_S", 0)
     # torch's side is still traced, but Inductor would take half a minute to build it.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     yield
     limits.probes.cache_clear()
+    limits._loops.cache_clear()
 
 
 def invoke(*arguments, status=0):
@@ -66,11 +73,13 @@ def columns(rows, *names):
 
 @pytest.mark.quick
 @pytest.mark.compiles
-def test_csv_has_all_three_implementations_and_the_limits(tmp_path):
+@pytest.mark.usefixtures("with_engines")
+def test_csv_has_all_implementations_and_the_limits(tmp_path):
     invoke(*SMALL, "--variant", "window", "--format", "csv", "--output", tmp_path / "out.csv")
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
-    assert list(rows[0])[: len(COLUMNS_OF_FORMAT_1)] == COLUMNS_OF_FORMAT_1
-    assert [row["implementation"] for row in rows] == ["npu_ext", "compiled_flex", "sdpa"]
+    assert list(rows[0]) == COLUMNS_OF_FORMAT_1 + CPU_COLUMNS
+    everyone = ["npu_ext", "compiled_flex", "sdpa", "onnxruntime", "openvino"]
+    assert [row["implementation"] for row in rows] == everyone
     pairs = sum(min(seen, 256) for seen in range(1, 301))
     for row in rows:
         lower, median, upper, error, flop_limit, flop_rate, read_limit, read_rate = (
@@ -83,6 +92,8 @@ def test_csv_has_all_three_implementations_and_the_limits(tmp_path):
         assert 0 < lower <= median <= upper
         assert 0 < error < 1e-5
         assert flop_limit * flop_rate * 1e6 == pytest.approx(2 * pairs * 4 * 64, rel=2e-3)
+        at_peak = float(row["peak_limit_ms"]) * float(row["peak_gflop_per_s"])
+        assert at_peak * 1e6 == pytest.approx(2 * pairs * 4 * 64, rel=2e-3)
         assert read_limit * read_rate * 1e6 == pytest.approx(3 * 2 * 300 * 64 * 4, rel=2e-3)
 
 
@@ -180,7 +191,7 @@ def test_suites_give_a_table_each_and_the_first_is_drawn(monkeypatch, tmp_path):
     text = invoke(*options, "--format", "markdown", "--chart", tmp_path / "chart.svg").stdout
     cells = [line.split("|")[1].strip() for line in text.splitlines() if line.startswith("| ")]
     assert cells == ["variant", "full S8", "full S16", "variant", "full", "geomean"]
-    for label in (">S16<", ">sdpa<", ">matmul limit<"):
+    for label in (">S16<", ">sdpa<", ">at peak<"):
         assert label in (tmp_path / "chart.svg").read_text()
     assert invoke(*options).stdout.count("GFLOP/s") == 2
     assert [row["suite"] for row in records(*options)] == ["sizes"] * 4 + ["short"] * 2
@@ -199,11 +210,77 @@ def test_suites_give_a_table_each_and_the_first_is_drawn(monkeypatch, tmp_path):
         ("--length 8 --queries 9", "Use at most 8"),
         ("--phase block_mask --variant alibi", "alibi has no mask"),
         ("--phase forward_backward --peer compiled_flex", "cannot run forward_backward"),
+        ("--phase forward_backward --peer openvino", "cannot run forward_backward"),
+        ("--peer onnxruntime --dtype bfloat16", "onnxruntime has no attention in bfloat16"),
+        ("--peer openvino --variant softcap", "--peer openvino cannot run softcap"),
         ("--chart chart.txt", "end the name with"),
     ],
 )
 def test_options_that_cannot_be_met_are_refused(options, message):
     assert message in invoke(*options.split(), status=2).stderr
+
+
+@pytest.mark.usefixtures("with_engines")
+def test_an_engine_that_cannot_run_is_left_out_unless_it_is_asked_for(monkeypatch):
+    def peers(variant, dtype="float32"):
+        problem = bench.Problem(variant, bench.Setup(dtype=dtype, length=8))
+        return [name for name in engines.ENGINES if problem.can_run(name)]
+
+    assert (peers("softcap"), peers("full", "bfloat16")) == ([], ["openvino"])
+    monkeypatch.setattr(engines, "find_spec", lambda name: None if name == "openvino" else name)
+    case = suites.Case("full", bench.Setup(heads=2, length=8), peers=tuple(engines.ENGINES))
+    monkeypatch.setitem(suites.SUITES, "short", [case])
+    rows = records("--suite", "short", "--rounds", 1)
+    assert [row["implementation"] for row in rows] == ["npu_ext", "onnxruntime"]
+    refusal = invoke("--suite", "short", "--peer", "openvino", status=2).stderr
+    assert "--peer openvino needs the package openvino" in refusal
+
+
+def test_without_a_compiler_the_peak_is_empty_and_the_output_says_why(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    limits._loops.cache_clear()
+    options = ("--length", 9, "--variant", "full", "--rounds", 1)
+    assert "both sides need a C++ compiler" in invoke(*options, status=1).stderr
+    with pytest.warns(UserWarning, match="compiler"):
+        result = invoke(*options, "--peer", "sdpa", "--format", "json")
+    assert "The peak is left empty: it takes a C++ compiler, but CXX is" in result.stderr
+    ours = json.loads(result.stdout)[0]
+    assert columns([ours], "route", "peak_gflop_per_s", "peak_limit_ms") == [
+        ("portable", None, None)
+    ]
+    assert ours["matmul_limit_ms"] > 0 < ours["memory_limit_ms"]
+    table = invoke(*options, "--peer", "sdpa", "--format", "markdown").stdout
+    assert "an unmeasured peak" in table
+    assert "| - |" in table
+
+
+@pytest.mark.compiles
+@pytest.mark.usefixtures("with_engines")
+def test_every_target_runs_with_its_peers(monkeypatch):
+    cases = suites.SUITES["targets"]
+    small = [
+        case._replace(setup=case.setup._replace(length=min(case.setup.length, 300)))
+        for case in cases
+    ]
+    monkeypatch.setitem(suites.SUITES, "targets", small)
+    monkeypatch.setattr(bench, "compiled", lambda _: bench.flex_attention)
+    rows = records("--suite", "targets", "--rounds", 1)
+    names = [row["implementation"] for row in rows]
+    counts = [names.count(n) for n in ("npu_ext", "sdpa", "openvino", "onnxruntime")]
+    assert counts == [14, 14, 13, 12]  # No engine trains, and only one has bfloat16.
+    assert rows[names.index("compiled_flex")]["variant"] == "window"
+
+
+def test_microseconds_keep_their_digits_and_the_share_is_of_the_peak():
+    rates = limits.Limits(100, 10, 0.003, 0.001, 300, 0.002)
+    time = Timing(0.00412345, 0.0041, 0.0042)
+    measured = [
+        bench.Measurement("full", "forward", "npu_ext", bench.Setup(), 1, time, 0, "", rates)
+    ]
+    text = report.as_markdown(measured)
+    assert "300 GFLOP/s" in text
+    assert "| full | 0.00412 ±0.00005 | 49% | 24% |" in text
+    assert report.records(measured, "")[0]["median_ms"] == 0.004123
 
 
 def test_peers_take_turns():
