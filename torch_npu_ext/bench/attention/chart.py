@@ -29,7 +29,8 @@ def draw_chart(file: Path, measurements: Sequence[Measurement]) -> None:
     shared, labels = captions(rows)
     names = [OURS, *peers_in(rows)]
     width = 0.84 / len(names)
-    figure = Figure(figsize=(max(7.0, 0.45 * len(names) * len(rows)), 3.8), layout="constrained")
+    inches = max(7.0, 1.7 * len(names), 0.45 * len(names) * len(rows))  # The legend must fit too.
+    figure = Figure(figsize=(inches, 3.8), layout="constrained")
     axes = figure.subplots()
     for slot, (name, colour) in enumerate(zip(names, _COLOURS, strict=False)):
         present = {n: row for n, row in enumerate(rows) if name == OURS or name in row.peers}
