@@ -76,20 +76,19 @@ NOINLINE Line<T> line_of(const View<const T, Rank>& tensor, const Bounds (&indic
   return line.count > 8 * kTileKeys ? Line<T>{} : line;
 }
 
-template <class T> constexpr int kPerVector = VECTOR_BYTES / 8;
-template <class T> struct Whole { typedef T Type __attribute__((vector_size(kPerVector<T> * sizeof(T)), aligned(sizeof(T)))); };
 template <class T> NOINLINE Bounds bound_load(const Line<T>& line, Bounds otherwise) {
   if (!line.count) return otherwise;
+  constexpr int kAtOnce = VECTOR_BYTES / sizeof(i64);  // gcc compares a wider vector lane by lane.
+  typedef T Some __attribute__((vector_size(kAtOnce * sizeof(T))));
   Bounds found = exactly(*line.first);
-  i64 at = 1;
-  if (line.stride == 1 && line.count >= kPerVector<T>) {
-    using V = typename Whole<T>::Type;
-    V low = *reinterpret_cast<const V*>(line.first), high = low;
-    for (at = kPerVector<T>; at + kPerVector<T> <= line.count; at += kPerVector<T>) {
-      const V next = *reinterpret_cast<const V*>(line.first + at);
+  i64 at = 0;
+  if (line.stride == 1 && line.count >= kAtOnce) {
+    Some low = Some{} + *line.first, high = low, next;
+    for (; at + kAtOnce <= line.count; at += kAtOnce) {
+      __builtin_memcpy(&next, line.first + at, sizeof next);
       low = next < low ? next : low, high = next > high ? next : high;
     }
-    for (int lane = 0; lane < kPerVector<T>; ++lane) found = hull(found, {low[lane], high[lane]});
+    for (int lane = 0; lane < kAtOnce; ++lane) found = hull(found, {low[lane], high[lane]});
   }
   for (; at < line.count; ++at) found = hull(found, exactly(line.first[at * line.stride]));
   return found;

@@ -43,17 +43,9 @@ template <class V> struct Reduced {
   static INLINE V power_of_two(V rounded) { return (V)((Bits<V>)rounded << Layout::kMantissaBits); }
 };
 
-// gcc would put the steps of each chain back together.
-template <class V> INLINE void keep_in_order(V& value) {
-#if defined(__AVX2__)
-  asm volatile("" : "+v"(value));
-#endif
-}
-
-// exp(x) for x up to a few units, in place. Weights too small to matter become exactly 0: as subnormals they would
-// slow the matrix products down. The vectors go through each step together, since one alone is too
-// long a chain for the processor to overlap with the next.
-template <class V, int N> INLINE void softmax_exps(V (&x)[N]) {
+// exp(x) for x up to a few units. Weights too small to matter become exactly 0: as subnormals they would slow
+// the matrix products down.
+template <class V> INLINE V softmax_exp(V x) {
   using Steps = Reduced<V>;
   using Layout = typename Steps::Layout;
   constexpr Element<V> kNegligibleLog = Layout::kNegligibleLog2 / Steps::kLog2E;
@@ -65,30 +57,16 @@ template <class V, int N> INLINE void softmax_exps(V (&x)[N]) {
     // the power's exponent field is then 0, and so is the weight, with no comparison.
     constexpr int kLiftLog2 = Layout::kBias + Layout::kNegligibleLog2;
     constexpr float kLift = 1 << kLiftLog2, kRounder = Steps::kRounder - kLiftLog2;
-    V rounded[N], f[N];
-    UNROLL for (int n = 0; n < N; ++n) x[n] = vector_max(splat<V>(kNegligibleLog), x[n]);
-    UNROLL for (int n = 0; n < N; ++n) rounded[n] = x[n] * Steps::kLog2E + kRounder;
-    UNROLL for (int n = 0; n < N; ++n) f[n] = x[n] * Steps::kLog2E - (rounded[n] - kRounder), x[n] = splat<V>(kFit[0] * kLift);
-    UNROLL for (int term = 1; term < 6; ++term) {
-      UNROLL for (int n = 0; n < N; ++n) {
-        x[n] = x[n] * f[n] + kFit[term] * kLift;
-        if constexpr (N > 1) keep_in_order(x[n]);
-      }
-    }
-    UNROLL for (int n = 0; n < N; ++n) x[n] *= Steps::power_of_two(rounded[n]);
+    x = vector_max(splat<V>(kNegligibleLog), x);
+    const V rounded = x * Steps::kLog2E + kRounder, f = x * Steps::kLog2E - (rounded - kRounder);
+    V value = splat<V>(kFit[0] * kLift);
+    UNROLL for (int term = 1; term < 6; ++term) value = value * f + kFit[term] * kLift;
+    return value * Steps::power_of_two(rounded);
   } else {
-    for (V& each : x) {
-      const Steps reduced(each);
-      const V weight = (exp_slope(reduced.rest) * reduced.rest + 1) * Steps::power_of_two(reduced.rounded);
-      each = select(convert<Bool>(each < kNegligibleLog), V{}, weight);
-    }
+    const Steps reduced(x);
+    const V weight = (exp_slope(reduced.rest) * reduced.rest + 1) * Steps::power_of_two(reduced.rounded);
+    return select(convert<Bool>(x < kNegligibleLog), V{}, weight);
   }
-}
-
-template <class V> INLINE V softmax_exp(V x) {
-  V alone[] = {x};
-  softmax_exps(alone);
-  return alone[0];
 }
 
 // exp(rest) * 2^n, in two steps, since 2^n alone may overflow or be subnormal.

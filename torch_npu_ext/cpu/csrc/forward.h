@@ -191,7 +191,7 @@ class ForwardWorker {
       if constexpr (InPlace) store(scores + (top + r) * kScoreStride + key, weights);
       else weights_.put(scores, top + r, key, weights);
     };
-    for (; top + kRowsTogether <= count; top += kRowsTogether) {
+    for (; kRowsTogether > 1 && top + kRowsTogether <= count; top += kRowsTogether) {
       exponentiate<kRowsTogether>(scores + top * kScoreStride, span, group.base + top, group.rows + top, put);
     }
     for (; top < count; ++top) exponentiate<1>(scores + top * kScoreStride, span, group.base + top, group.rows + top, put);

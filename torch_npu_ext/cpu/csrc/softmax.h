@@ -55,8 +55,8 @@ static NOINLINE bool raise_bases(int count, const Softmax& softmax, Real* keep) 
   return true;
 }
 
-// So many rows are exponentiated together, as far as the registers go.
-constexpr int kRowsTogether = kPanelVectors == 4 && kSame<Real, float> ? 6 : 2;
+// With wide vectors a row alone is too short a loop.
+constexpr int kRowsTogether = kLanes >= 16 ? kGroupRows : 1;
 
 // Calls `put(row, key, weights)` for each vector of the span, and adds to each row's sum.
 template <int R, class Put> INLINE void exponentiate(const Real* scores, Span span, const Real* bases, Softmax::Row* rows, Put put) {
@@ -64,10 +64,10 @@ template <int R, class Put> INLINE void exponentiate(const Real* scores, Span sp
   RealV sums[R];
   UNROLL for (int r = 0; r < R; ++r) shifts[r] = shift_for(bases[r]), sums[r] = RealV{};
   for (i64 key = span.first_column(); key < span.end; key += kLanes) {
-    RealV weights[R];
-    UNROLL for (int r = 0; r < R; ++r) weights[r] = load(scores + r * kScoreStride + key) - shifts[r];
-    softmax_exps(weights);
-    UNROLL for (int r = 0; r < R; ++r) sums[r] += weights[r], put(r, key, weights[r]);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const RealV weights = softmax_exp(load(scores + r * kScoreStride + key) - shifts[r]);
+      sums[r] += weights, put(r, key, weights);
+    }
   }
   UNROLL for (int r = 0; r < R; ++r) rows[r].sum += sums[r];
 }
