@@ -23,7 +23,7 @@ def _bits(*names: str) -> int:
     return functools.reduce(operator.or_, [_key_set(name).raw_repr() for name in names])
 
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _UNUSUAL_TENSOR_KEYS = ~_bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
 _UNUSUAL_THREAD_KEYS = ~_bits("BackendSelect", "ADInplaceOrView")
 
@@ -35,13 +35,20 @@ def is_plain_cpu_call(tensors: Sequence[Tensor]) -> bool:
     """
     keys_of = torch._C._dispatch_keys
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR_KEYS:
+        if type(tensor) not in PLAIN_TYPES or keys_of(tensor).raw_repr() & _UNUSUAL_TENSOR_KEYS:
             return False
     return not (
         torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_THREAD_KEYS
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_any_autocast_enabled()
         or torch._C._autograd._profiler_enabled()
+    )
+
+
+def torch_functions_are_plain() -> bool:
+    """Whether no mode or tracer changes what they do, and a new mode would see each of them."""
+    return torch._C._is_torch_function_enabled() and not (
+        torch._C._is_torch_function_mode_enabled() or torch._C._is_tracing()
     )
 
 

@@ -27,7 +27,7 @@ _MIXED = {
 _INTS = (int, torch.SymInt, numbers.Integral)
 _FLOATS = (float, torch.SymFloat, numbers.Real)
 
-# Mods are recorded on every call, and a plain tuple is several times quicker to make than a Node.
+# Some mods are recorded on every call, and a plain tuple is far quicker to make than a Node.
 NodeFields = tuple[str, str, tuple[int, ...], Any]
 _INDEX_NODES: list[NodeFields] = [(index, "int64", (), None) for index in INDICES]
 
@@ -396,10 +396,13 @@ class _NoticingFunctions(_RefusingRandomness):
             raise OutsideClosedSet("an autograd.Function")
 
 
-def run_mod(mod: Callable[..., Any], inputs: Sequence[Traced]) -> Any:
+def run_mod(
+    mod: Callable[..., Any], inputs: Sequence[Traced], mode: TorchFunctionMode | None
+) -> Any:
+    """`mode` is for a mod that is known to draw no random numbers and to apply no Function."""
     role = inputs[0].recording.role
     try:
-        with _RefusingRandomness() if autograd.APPLY_CODE else _NoticingFunctions():
+        with mode or (_RefusingRandomness() if autograd.APPLY_CODE else _NoticingFunctions()):
             return mod(*inputs)
     except TypeError as error:
         if callable(mod) and accepts(mod, *inputs):
