@@ -1,19 +1,26 @@
 """Eager calls that need no gradient reuse the packed arguments of an earlier call of their form."""
 
+import inspect
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from harness import assert_close, causal, make_qkv
 from oracle import reference
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_npu_ext as ext
+from torch_npu_ext.attention import flex
 from torch_npu_ext.cpu import route
 from torch_npu_ext.meta.attention.arguments import Arguments
-from torch_npu_ext.ops.attention.direct_forward import form_of
+from torch_npu_ext.mods import tracer
+from torch_npu_ext.mods.graph import Captures
+from torch_npu_ext.ops.attention import direct_forward
+from torch_npu_ext.ops.attention.direct_forward import Form
 
 OP = torch.ops.npu_ext.flex_attention.default
 
@@ -96,6 +103,8 @@ def test_modes_tracers_profilers_and_autocast_still_get_the_op(qkv):
     assert "npu_ext::flex_attention" in {event.name for event in profile.function_events}
     with torch.autocast("cpu"):
         assert attend(*qkv).dtype is torch.bfloat16
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        attend(forward_ad.make_dual(qkv[0], qkv[0]), *qkv[1:])
     assert attend(qkv[0].requires_grad_(), *qkv[1:]).requires_grad
 
 
@@ -106,28 +115,140 @@ def test_no_tensor_is_kept_alive():
     assert [reference() for reference in references] == [None] * 4
 
 
-def every_field():
-    """Arguments in which no field is empty, and a second value for each that is of another form."""
-    tensor, lists = torch.zeros(1, 1, 2, 4), [torch.zeros(1, 1, 1, dtype=torch.int32)]
-    by_type = {
-        "Tensor": (tensor, tensor.mT),
-        "Tensor[]": (lists, lists * 2),
-        "str": ("one", "other"),
-        "SymInt[]": ([1], [True]),
-        "float[]": ([0.0], [-0.0]),
-        "float?": (None, 0.0),
-        "float": (0.0, 0.5),
-        "Tensor?": (None, tensor),
+def test_every_argument_of_the_op_is_accounted_for():
+    """A new one must join a form's setting or its guards, or else send the call to the op."""
+    passed_on = {*inspect.signature(Form.run).parameters, *Captures._fields}
+    assert set(Arguments._fields) - passed_on == {
+        *("block_lists", "block_grid"),  # as `lists` and `grid`
+        *("hints", "dropout_p", "dropout_seed"),  # Hints are the NPU's, and dropout takes the op.
     }
-    first, second = zip(*map(by_type.__getitem__, Arguments.SCHEMA_TYPES.values()), strict=True)
-    return Arguments(*first), Arguments(*second)
 
 
-@pytest.mark.parametrize("field", Arguments._fields)
-def test_every_argument_is_part_of_a_calls_form(field):
-    args, others = every_field()
-    changed = args._replace(**{field: getattr(others, field)})
-    assert form_of(args, args.all_tensors()) != form_of(changed, changed.all_tensors())
+@pytest.fixture
+def work(monkeypatch):
+    """Has a word for each time that a call is checked, is packed or runs a mod."""
+    done = []
+
+    def note(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: done.append(name) or real(*a, **k))
+
+    for owner, name in ((flex, "prepare"), (direct_forward, "eager_job"), (tracer, "run_mod")):
+        note(owner, name)
+    return done
+
+
+@pytest.mark.parametrize("with_lists", [False, True])
+@pytest.mark.parametrize("batch", [1, 2], ids=["own keys", "shared keys"])
+def test_decoding_is_checked_once_and_records_once_for_each_position(work, batch, with_lists):
+    query = make_qkv(1, batch=batch, heads=4, grad=False)[0]
+    _, *caches = make_qkv(1, 300, kv_heads=2, grad=False)
+    for keys in (5, 6, 7, 130, 129, 300):
+
+        def mask_mod(b, h, i, j, position=keys - 2):
+            return i + position >= j
+
+        views = [cache[:, :, :keys] for cache in caches]
+        expected = reference(query, *views, None, mask_mod)[0]
+        options = {"mask_mod": mask_mod}
+        if with_lists:
+            mask = ext.create_block_mask(mask_mod, None, None, 1, keys, "cpu", BLOCK_SIZE=512)
+            options = {"block_mask": mask}
+        work.clear()
+        for layer in (views, [view.contiguous() for view in views], views):
+            assert_close(ext.flex_attention(query, *layer, enable_gqa=True, **options), expected)
+        assert keys == 5 or work in ([], ["run_mod"])
+
+
+def test_a_captured_table_may_grow_move_and_outgrow_32_bits(qkv, work):
+    def score_mod(score, b, h, i, j):
+        return score * factor + (positions[j] + shift > 5)
+
+    factor, shift = 1.0, 0
+    for positions in (torch.arange(8), torch.arange(9), torch.arange(16)[::2]):  # noqa: B007
+        work.clear()
+        assert_close(ext.flex_attention(*qkv, score_mod), reference(*qkv, score_mod)[0])
+    assert "eager_job" not in work
+    for shift in (2**32, 1):  # noqa: B007
+        assert_close(ext.flex_attention(*qkv, score_mod), reference(*qkv, score_mod)[0])
+    for positions, error in ((torch.arange(7), "7"), (torch.arange(0), "0")):  # noqa: B007
+        with pytest.raises(IndexError, match=rf"shape \({error},\)"):
+            ext.flex_attention(*qkv, score_mod)
+
+
+def test_a_mod_with_an_effect_runs_once_for_each_call(qkv):
+    calls = []
+    for count, scale in enumerate((None, None, 0.123, 0.123), 1):
+        ext.flex_attention(*qkv, scale=scale, mask_mod=lambda b, h, i, j: calls.append(1) or i >= j)
+        assert len(calls) == count
+
+
+def test_one_tensor_may_be_given_three_times(qkv, work):
+    assert_close(attend(*[qkv[0]] * 3), reference(*[qkv[0]] * 3, None, causal)[0])
+    assert work == []
+
+
+def test_a_tensor_that_comes_to_need_a_gradient_gets_it(qkv):
+    bias = torch.randn(8)
+
+    def is_learned():
+        return ext.flex_attention(*qkv, lambda score, b, h, i, j: score + bias[j]).requires_grad
+
+    for tensor in (bias, qkv[2]):
+        assert not is_learned()
+        tensor.requires_grad_()
+        with torch.no_grad():
+            assert not is_learned()
+        assert is_learned()
+        tensor.requires_grad_(False)
+
+
+def test_a_repeat_has_the_strides_of_the_first_call():
+    query, key, value = make_qkv(batch=2, grad=False)
+    for order in ((0, 2, 1, 3), (2, 0, 1, 3)):
+        stored = query.permute(order).contiguous().permute([*map(order.index, range(4))])
+        assert [attend(stored, key, value).stride() for _ in range(2)] == [stored.stride()] * 2
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_bad_input_meets_the_same_error_in_a_repeat(monkeypatch):
+    query, key, value = make_qkv(batch=2, heads=4, kv_heads=2, grad=False)
+    mask = ext.create_block_mask(causal, None, None, 8, 8, "cpu")
+    nested = torch.nested.nested_tensor([key[0], key[1, :, :3]])
+    shared = {"key": key[:1], "value": value[:1]}
+    good = {"query": query, "key": key, "value": value, "enable_gqa": True, "block_mask": mask}
+    changes = [
+        *({name: bad} for name in ("query", "key") for bad in (None, nested, key.to_sparse())),
+        *({"value": bad} for bad in (value[:, :, :7], value[0], value.double(), value.to("meta"))),
+        {"key": key[:, :, :7], "value": value[:, :, :7]},
+        {**shared, "block_mask": None},
+        *({"enable_gqa": False}, {"scale": "1"}, {"dropout_p": None}, {"dropout_p": 2}),
+        *({"block_mask": causal}, {"mask_mod": causal}, {"score_mod": causal}, {"score_mod": 1}),
+        *({"kernel_options": bad} for bad in (1, {"typo": 1}, {"route": "fused"})),
+    ]
+
+    def error_of(change):
+        with pytest.raises((TypeError, ValueError), match="flex_attention") as raised:
+            ext.flex_attention(**good | change)
+        return raised.type, str(raised.value)
+
+    monkeypatch.setattr(direct_forward, "_forms", {})
+    at_first = [*map(error_of, changes)]
+    ext.flex_attention(**good)
+    ext.flex_attention(**good | shared)
+    assert [*map(error_of, changes)] == at_first
+
+
+def test_threads_share_a_form_at_different_lengths(qkv):
+    query, key, value = qkv
+
+    def is_right(keys):
+        inputs = (query, key[:, :, :keys], value[:, :, :keys])
+        expected = reference(*inputs, None, causal)[0].float()
+        return all(torch.allclose(attend(*inputs), expected, atol=1e-5) for _ in range(100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, (2, 4, 6, 8)))
 
 
 def test_a_compiler_that_goes_missing_is_noticed_by_a_repeat(qkv, monkeypatch):

@@ -141,6 +141,7 @@ HCCL = owner("torch_npu._C._distributed_c10d.ProcessGroupHCCL")
 PROBES = {
     "_version": owner("torch.Tensor"),
     "_base": owner("torch.Tensor"),
+    "_data": owner("os.environ"),
     "_attn_implementation": owner("transformers.PreTrainedConfig"),
     "_swap_data_ptr_": owner("torch.UntypedStorage"),
     "_compute_dq_write_order_from_block_mask": owner("torch.nn.attention.flex_attention"),

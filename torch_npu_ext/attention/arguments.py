@@ -71,7 +71,7 @@ def prepare(
     grid: list[int] = []
     mark = ""
     if block_mask is not None:
-        mask_mod, lists, grid = _unpacked(block_mask, mask_mod)
+        mask_mod, lists, grid = unpacked(block_mask, mask_mod)
         mark = mark_of(block_mask)
     # As in torch, only a masked call may share one batch entry of keys, such as a paged cache.
     if mask_mod is None and shares_keys(query, key):
@@ -127,7 +127,7 @@ def check_outputs_wanted(return_lse: bool, return_aux: AuxRequest | None) -> Non
         )
 
 
-def _unpacked(block_mask: BlockMask, mask_mod: Mod | None) -> tuple[Mod, list[Tensor], list[int]]:
+def unpacked(block_mask: BlockMask, mask_mod: Mod | None) -> tuple[Mod, list[Tensor], list[int]]:
     if not isinstance(block_mask, BlockMask):
         raise TypeError(
             f"flex_attention: block_mask is {type(block_mask).__name__}. Pass a BlockMask, or a "

@@ -11,24 +11,21 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 from torch_npu_ext.attention.arguments import Operands, check_outputs_wanted, prepare
 from torch_npu_ext.attention.dropout import draw_seed, seeded
 from torch_npu_ext.attention.layout import in_order_of
+from torch_npu_ext.attention.op_call import call_eagerly, with_mods
+from torch_npu_ext.attention.repeats import attend_again
 from torch_npu_ext.attention.sharded import call as sharded_call
-from torch_npu_ext.compat.autograd import call_op
 from torch_npu_ext.compat.dispatcher import is_dtensor
 from torch_npu_ext.compat.dynamo import CallWithMods, call_traced
-from torch_npu_ext.compat.tracing import has_values, never_compiled
+from torch_npu_ext.compat.tracing import never_compiled
 from torch_npu_ext.meta.attention import flex_attention as meta
 from torch_npu_ext.meta.attention.arguments import Arguments, is_on_npu
 from torch_npu_ext.meta.attention.block_lists import check_list_shapes, fitted_lists
-from torch_npu_ext.meta.attention.captures import check_plain
 from torch_npu_ext.meta.attention.dropout import Dropout
-from torch_npu_ext.meta.attention.hints import parse_mark
 from torch_npu_ext.meta.attention.routes import Plan, has_no_pairs, python_mod_feature
 from torch_npu_ext.mods.recording import OutsideClosedSet
 from torch_npu_ext.mods.tracer import Mod, trace
 from torch_npu_ext.npu import memo
 from torch_npu_ext.npu.chips import check_float8
-from torch_npu_ext.ops.attention import flex_attention as ops
-from torch_npu_ext.ops.attention.direct_forward import direct_forward
 from torch_npu_ext.ops.attention.routes import FLEX, Choice, choose
 from torch_npu_ext.portable.python import attention as python_attention
 from torch_npu_ext.portable.python.attention import PythonCall
@@ -111,33 +108,49 @@ def flex_attention(
         float64 inputs) and in natural log. A row that sees nothing has output 0 and lse -inf.
     """
     check_outputs_wanted(return_lse, return_aux)
-    sharded = None
-    if type(query) is not Tensor and is_dtensor(query):
-        sharded = (query, key, value, balanced)
-        query, key, value = sharded_call.stand_ins(query, key, value)
-    mask_mod, operands = prepare(
-        query,
-        key,
-        value,
-        block_mask=block_mask,
-        scale=scale,
-        enable_gqa=enable_gqa,
-        kernel_options=kernel_options,
-        mask_mod=mask_mod,
-        return_aux=return_aux,
-        dropout_p=dropout_p,
-    )
     only_out = not return_lse and return_aux is None
-    if torch.compiler.is_dynamo_compiling():
-        dtype = meta.compute_dtype(query.dtype)
-        if sharded is None:
-            results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
+    results = None
+    if not torch.compiler.is_dynamo_compiling():
+        results = attend_again(
+            query,
+            key,
+            value,
+            score_mod,
+            block_mask,
+            scale,
+            enable_gqa,
+            kernel_options,
+            mask_mod,
+            dropout_p,
+            only_out,
+        )
+    if results is None:
+        sharded = None
+        if type(query) is not Tensor and is_dtensor(query):
+            sharded = (query, key, value, balanced)
+            query, key, value = sharded_call.stand_ins(query, key, value)
+        mask_mod, operands = prepare(
+            query,
+            key,
+            value,
+            block_mask=block_mask,
+            scale=scale,
+            enable_gqa=enable_gqa,
+            kernel_options=kernel_options,
+            mask_mod=mask_mod,
+            return_aux=return_aux,
+            dropout_p=dropout_p,
+        )
+        if torch.compiler.is_dynamo_compiling():
+            dtype = meta.compute_dtype(query.dtype)
+            if sharded is None:
+                results = call_traced(_TRACED, score_mod, mask_mod, tuple(operands), dtype)
+            else:
+                results = call_traced(_SHARDED, score_mod, mask_mod, (*operands, sharded), dtype)
+        elif sharded is not None:
+            results = _attend_sharded(score_mod, mask_mod, *operands, sharded)
         else:
-            results = call_traced(_SHARDED, score_mod, mask_mod, (*operands, sharded), dtype)
-    elif sharded is not None:
-        results = _attend_sharded(score_mod, mask_mod, *operands, sharded)
-    else:
-        results = _attend(score_mod, mask_mod, operands, only_out)
+            results = _attend(score_mod, mask_mod, operands, only_out)
     if only_out:
         return results[0]
     out, lse, max_scores, *_ = results
@@ -155,30 +168,7 @@ def op_arguments(
     """Raises OutsideClosedSet if the op cannot take these mods. It draws no seed."""
     query = operands.query
     mods, captures = trace(score_mod, mask_mod, meta.compute_dtype(query.dtype), query.device)
-    for tensor in captures.tensors:
-        if not (is_sharded and is_dtensor(tensor)):
-            check_plain("a tensor that a mod captures", tensor)
-    arguments = Arguments(
-        query=query,
-        key=operands.key,
-        value=operands.value,
-        mods=mods,
-        tensors=captures.tensors,
-        ints=captures.ints,
-        floats=captures.floats,
-        block_lists=operands.block_lists,
-        block_grid=operands.block_grid,
-        scale=operands.scale,
-        route=operands.route,
-        dropout_p=float(operands.dropout_p),
-    )
-    if not is_on_npu(query):
-        return arguments
-    return arguments.with_hints(
-        in_graph=not has_values(query),
-        ignores_row_max=operands.ignores_row_max,
-        mark=parse_mark(operands.mark) if operands.mark else None,
-    )
+    return with_mods(operands, mods, captures, is_sharded)
 
 
 def python_call(score_mod: Mod | None, mask_mod: Mod | None, operands: Operands) -> PythonCall:
@@ -229,9 +219,9 @@ def _run(
         outside = str(error)
     else:
         if not is_on_npu(operands.query):
-            return direct_forward(arguments, only_out) or _call_op(arguments)
+            return call_eagerly(arguments, only_out)
         with memo.kept_for(score_mod, mask_mod):
-            return _call_op(arguments)
+            return call_eagerly(arguments, only_out)
 
     call = python_call(score_mod, mask_mod, operands)
     choose_for_python(operands, outside).warn_if_fallback()
@@ -244,11 +234,6 @@ def _run(
     casting = has_autocast and torch.is_autocast_enabled(device.type)
     with torch.autocast(device.type, enabled=False) if casting else contextlib.nullcontext():
         return python_attention.attend(call)
-
-
-def _call_op(arguments: Arguments) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = call_op(ops.flex_attention, arguments, arguments.all_tensors())
-    return results
 
 
 @never_compiled

@@ -4,6 +4,7 @@ import array
 import ctypes
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,13 +14,20 @@ import torch
 from torch import Tensor
 
 from torch_npu_ext.cpu import signals
-from torch_npu_ext.cpu.call_layout import TILE_KEYS, Failure, KernelSpec, Report, members
+from torch_npu_ext.cpu.call_layout import (
+    TILE_KEYS,
+    WORD_BYTES,
+    Failure,
+    KernelSpec,
+    Report,
+    members,
+)
 from torch_npu_ext.cpu.source import ENTRY_POINT, render_source
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.toolchain import host_toolchain
 from torch_npu_ext.mods.graph import Captures, Program
 from torch_npu_ext.mods.lowering import lower
-from torch_npu_ext.mods.ranges import INT32_MAX, Range, fits_int32
+from torch_npu_ext.mods.ranges import INT32_MAX, Range, fits_int32, int32_limit
 from torch_npu_ext.mods.torch_renderer import TorchRenderer, readable
 
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
@@ -36,31 +44,31 @@ class BadBlockList(Exception):
 class PackedArguments:
     """A kernel's arguments, all but the addresses of its tensors, which each run fills in."""
 
+    __slots__ = ("_address_slots", "_may_last", "_starts", "_words", "spec")
+
     def __init__(
-        self, spec: KernelSpec, arguments: KernelArguments, captures: Captures, pairs: int
+        self,
+        spec: KernelSpec,
+        words: "array.array[int]",
+        address_slots: list[tuple[int, int]],
+        starts: dict[str, int],
+        pairs: int,
     ) -> None:
-        """`pairs` counts all the call's pairs of a query and a key, visible or not."""
-        self.spec, self._may_last = spec, pairs >= signals.PAIRS_WORTH_WATCHING
-        # Every member in its place, with zeros for those that are left out.
-        in_order: dict[str, Any] = {**_zeroed_members(spec), **arguments}
-        assert len(in_order) == len(_zeroed_members(spec)), "a path is misspelt"
-        self._address_slots: list[int] = []
-        self.given_addresses: list[int] = []
-        words = [_openmp_entry(), 0, 0, 0]
-        for argument in in_order.values():
-            if type(argument) is tuple:
-                words += argument
-            elif isinstance(argument, Tensor):
-                self._address_slots.append(len(words))
-                self.given_addresses.append(argument.data_ptr())
-                words += (0, *argument.shape, *argument.stride())
-            else:
-                words.append(_bits_of(argument) if isinstance(argument, float) else argument)
-        for tensor in captures.tensors:
-            self._address_slots.append(len(words))
-            words += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
-        words += (*captures.ints, 0, *map(_bits_of, captures.floats), 0)
-        self._words = array.array("q", struct.pack(f"{len(words)}q", *words))
+        """`starts` has the first word of each tensor member, and of the captures."""
+        self.spec, self._words = spec, words
+        self._address_slots, self._starts = address_slots, starts
+        self._may_last = pairs >= signals.PAIRS_WORTH_WATCHING
+
+    def resized(
+        self, views: Mapping[str, Sequence[int]], captures: Captures, pairs: int
+    ) -> "PackedArguments":
+        """A copy with other captures, and with other sizes and strides for these members."""
+        words, starts = self._words[:], self._starts
+        for path, view in views.items():
+            _words_of(len(view)).pack_into(words, WORD_BYTES * (starts[path] + 1), *view)
+        if any(captures):
+            _pack_captures(words, starts["captures"], captures)
+        return PackedArguments(self.spec, words, self._address_slots, starts, pairs)
 
     def run(self, addresses: Sequence[int], captures: Captures) -> int:
         """Runs the kernel on torch's threads, without the GIL. Returns its count of score pairs.
@@ -72,8 +80,8 @@ class PackedArguments:
         words[1], words[2] = torch.get_num_threads(), ctypes.addressof(report)
         if self._may_last:
             words[3] = signals.interpreter_address()
-        for slot, address in zip(self._address_slots, addresses, strict=True):
-            words[slot] = address
+        for position, slot in self._address_slots:
+            words[slot] = addresses[position]
 
         kernel_function(self.spec)(words.tobytes())
 
@@ -91,6 +99,48 @@ class PackedArguments:
         raise TorchRenderer(captures, torch.device("cpu")).fault_error(mod, list(report.position))
 
 
+def pack(
+    spec: KernelSpec, arguments: KernelArguments, captures: Captures, pairs: int
+) -> PackedArguments:
+    """`pairs` counts all the call's pairs of a query and a key, visible or not."""
+    # Every member in its place, with zeros for those that are left out.
+    in_order: dict[str, Any] = {**_zeroed_members(spec), **arguments}
+    assert len(in_order) == len(_zeroed_members(spec)), "a path is misspelt"
+    starts: dict[str, int] = {}
+    words = [_openmp_entry(), 0, 0, 0]
+    for path, argument in in_order.items():
+        if type(argument) is tuple:
+            words += argument
+        elif isinstance(argument, Tensor):
+            starts[path] = len(words)
+            words += (0, *argument.shape, *argument.stride())
+        else:
+            words.append(_bits_of(argument) if isinstance(argument, float) else argument)
+    address_slots = [*starts.values()]
+    starts["captures"] = len(words)
+    for tensor in captures.tensors:
+        address_slots.append(len(words))
+        words += (0,) * (1 + 2 * max(tensor.dim(), 1))
+    words += (0,) * (len(captures.ints) + len(captures.floats) + 2)
+    packed = array.array("q", _words_of(len(words)).pack(*words))
+    _pack_captures(packed, starts["captures"], captures)
+    return PackedArguments(spec, packed, [*enumerate(address_slots)], starts, pairs)
+
+
+def _pack_captures(words: "array.array[int]", start: int, captures: Captures) -> None:
+    tensors, ints, floats = captures
+    integers: list[int] = []
+    for tensor in tensors:
+        integers += (0, *(tensor.shape or (1,)), *(readable(tensor).stride() or (0,)))
+    integers += (*ints, 0)
+    _words_of(len(integers), len(floats)).pack_into(words, WORD_BYTES * start, *integers, *floats)
+
+
+@functools.cache
+def _words_of(integers: int, floats: int = 0) -> struct.Struct:
+    return struct.Struct(f"{integers}q{floats}d")
+
+
 @functools.cache
 def _zeroed_members(spec: KernelSpec) -> dict[str, tuple[int, ...]]:
     return {member.path: (0,) * member.words for member in members(spec)}
@@ -101,9 +151,9 @@ def _bits_of(number: float) -> int:
 
 
 def launch(spec: KernelSpec, arguments: KernelArguments, captures: Captures, pairs: int) -> int:
-    packed = PackedArguments(spec, arguments, captures, pairs)
-    captured = [*map(readable, captures.tensors)]
-    return packed.run([*packed.given_addresses, *map(Tensor.data_ptr, captured)], captures)
+    given = [arguments.get(path) for path in _zeroed_members(spec)]
+    tensors = [*(m for m in given if isinstance(m, Tensor)), *map(readable, captures.tensors)]
+    return pack(spec, arguments, captures, pairs).run([*map(Tensor.data_ptr, tensors)], captures)
 
 
 @functools.cache
@@ -131,8 +181,34 @@ def integers_fit_32_bits(
     program: Program, captures: Captures, extents: tuple[int, int, int, int]
 ) -> bool:
     """`extents` are the numbers of batch entries, heads, queries and keys."""
-    tensors = [(t.shape, t.stride(), integer_range(t)) for t in captures.tensors]
+    tensors = [(t.shape, t.stride(), _integer_range(t)) for t in captures.tensors]
+    room = room_for_contents(program, captures, extents)
+    if room >= 0 and all(-room <= low and high <= room for _, _, (low, high) in tensors):
+        return True
     return _fit_32_bits(program, extents, tuple(captures.ints), *tensors)
+
+
+def room_for_contents(program: Program, captures: Captures, extents: Sequence[int]) -> int:
+    """32 bits will do if no captured tensor holds an integer of greater magnitude, or else -1.
+
+    Unlike the exact proof, this costs little for sizes and numbers that are new.
+    """
+    limit = _int32_limit(program)
+    if max(extents) + TILE_KEYS > limit:
+        return -1
+    for number in captures.ints:
+        if abs(number) > limit:
+            return -1
+    for tensor in captures.tensors:
+        shape = tensor.shape
+        if shape and (max(shape) > limit or _span(shape, tensor.stride()) > INT32_MAX):
+            return -1
+    return limit
+
+
+@functools.lru_cache(maxsize=1024)
+def _int32_limit(program: Program) -> int:
+    return min((int32_limit(mod) for mod in lower(program) if mod), default=INT32_MAX)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -155,12 +231,24 @@ def _fit_32_bits(
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """A bound on the offsets into a tensor, and into its contiguous gradient."""
-    reach = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    reach = sum(map(operator.mul, shape, strides))
     return max(reach, math.prod(shape))
 
 
-def integer_range(tensor: Tensor) -> Range:
-    if tensor.is_floating_point() or tensor.dtype is torch.bool or not tensor.numel():
+def has_integers(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.dtype is torch.bool)
+
+
+def magnitude(integers: Tensor) -> int:
+    """The greatest in a tensor that is not empty."""
+    if integers.numel() == 1:  # A position, mostly. Reading it is ten times quicker.
+        return abs(int(integers.item()))
+    low, high = integers.aminmax()
+    return max(-int(low), int(high))
+
+
+def _integer_range(tensor: Tensor) -> Range:
+    if not has_integers(tensor) or not tensor.numel():
         return 0, 1
     low, high = tensor.aminmax()
     return int(low), int(high)

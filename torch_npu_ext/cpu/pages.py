@@ -11,11 +11,15 @@ from torch import Tensor
 _ALWAYS_FRESH_BYTES = 32 << 20
 
 
+def is_worth_huge_pages(tensor: Tensor) -> bool:
+    return tensor.nbytes >= _ALWAYS_FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+
+
 def in_huge_pages(untouched: Tensor) -> Tensor:
     """Returns the tensor, which must be dense. It is only advice, which the system may ignore."""
-    if (size := untouched.nbytes) >= _ALWAYS_FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if is_worth_huge_pages(untouched):
         skipped = -untouched.data_ptr() % mmap.PAGESIZE
-        length = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        length = (untouched.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise()(untouched.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
     return untouched
 

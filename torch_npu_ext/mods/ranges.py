@@ -111,5 +111,21 @@ def fits_int32(
         number = ints[node.attr] if node.op == "int" else shapes[node.attr[0]][node.attr[1]]
         return number, number
 
+    return _all_fit(mod, leaf_range)
+
+
+def int32_limit(mod: LoweredMod) -> int:
+    """Its integers fit if no index, size, number or element has a greater magnitude than this."""
+
+    def fits(limit: int) -> bool:
+        def leaf_range(node: Node) -> Range:
+            return _around_zero(limit) if node.op in ("load", "int") else (0, limit)
+
+        return _all_fit(mod, leaf_range)
+
+    return next(filter(fits, (1 << bits for bits in (28, 24, 20, 15, 12))), 0)
+
+
+def _all_fit(mod: LoweredMod, leaf_range: Callable[[Node], Range]) -> bool:
     bounded = zip(mod.nodes, ranges_of(mod.nodes, leaf_range), strict=True)
     return all(bounds != ANY for node, bounds in bounded if node.dtype in INTEGERS)
