@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
+from torch_npu_ext.mods import tracer
 
 TINY = {
     "vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2,
@@ -35,7 +36,7 @@ pytestmark = may_take_portable
 
 
 def tiny(name, **changes):
-    config = AutoConfig.for_model(name, **TINY, **BATCHED[name] | changes)
+    config = AutoConfig.for_model(name, **TINY | BATCHED[name] | changes)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -62,6 +63,17 @@ def in_batches(model, prompts):
     results = batch_results(model, prompts)
     by_prompt = {tuple(each.prompt_ids): each.generated_tokens for each in results.values()}
     return [by_prompt[tuple(prompt)] for prompt in prompts]
+
+
+@pytest.mark.parametrize(("name", "kinds_of_layer"), [("llama", 1), ("gemma2", 2)])
+def test_layers_share_the_recording_of_their_mods(name, kinds_of_layer, monkeypatch):
+    model = tiny(name, num_hidden_layers=4)
+    model.set_attn_implementation("npu_ext")
+    tokens = torch.tensor([[0, 0, 5, 6], [3, 4, 5, 6]])
+    monkeypatch.setattr(tracer, "_kept", {})
+    with mock.patch.object(tracer, "record", wraps=tracer.record) as record:
+        model.generate(tokens, attention_mask=tokens != 0, max_new_tokens=3, do_sample=False)
+    assert record.call_count == 3 * kinds_of_layer
 
 
 @in_modes(CPP, NPU)

@@ -70,7 +70,7 @@ def _one_query_sees_all(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> bool:
-    """As it mostly does in decoding, where recording a mask in every layer would show."""
+    """As it mostly does in decoding, where making and applying a mask would show."""
     from transformers.masking_utils import causal_mask_function
     from transformers.utils import is_tracing
 
@@ -174,12 +174,11 @@ def attention(
         return continuous_batching.attend(module, query, key, value, *options), None
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    shape = (*query.shape[:3], key.shape[2])
-    biases = [] if position_bias is None else [_by_pair("position_bias", position_bias, shape)]
+    biases = [] if position_bias is None else [_by_pair("position_bias", position_bias, query, key)]
     block_mask = attention_mask if isinstance(attention_mask, BlockMask) else None
     mask_mod = None
     if isinstance(attention_mask, Tensor):
-        pairs = _by_pair("attention_mask", attention_mask, shape)
+        pairs = _by_pair("attention_mask", attention_mask, query, key)
         if attention_mask.is_floating_point():
             biases.append(pairs)
         else:
@@ -274,6 +273,8 @@ def _within_documents(
     Such a mask is made for one forward. So it keeps the result, and all layers get the same ids.
     """
     offsets = (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
+    if offsets[0] is None:
+        return None
     is_eager = not torch.compiler.is_compiling()
     if is_eager:
         versions = [version_of(each) for each in offsets if isinstance(each, Tensor)]
@@ -303,8 +304,9 @@ def _nonzero(lookup: Mod) -> Mod:
     return lambda b, h, q_idx, kv_idx: lookup(b, h, q_idx, kv_idx).bool()
 
 
-def _by_pair(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Mod:
+def _by_pair(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> Mod:
     """A lookup that broadcasts. Expanding the tensor would give it a gradient of the full shape."""
+    shape = (*query.shape[:3], key.shape[2])
     if tensor.dim() == 4:
         tensor = tensor[..., : shape[3]]
     if tensor.dim() != 4 or any(
