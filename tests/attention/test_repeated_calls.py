@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_npu_ext as ext
 from torch_npu_ext.attention import flex
-from torch_npu_ext.cpu import route
+from torch_npu_ext.cpu import launch, route
 from torch_npu_ext.meta.attention.arguments import Arguments
 from torch_npu_ext.mods import tracer
 from torch_npu_ext.mods.graph import Captures
+from torch_npu_ext.mods.serialization import parse
 from torch_npu_ext.ops.attention import direct_forward
 from torch_npu_ext.ops.attention.direct_forward import Form
 
@@ -174,6 +175,22 @@ def test_a_captured_table_may_grow_move_and_outgrow_32_bits(qkv, work):
     for positions, error in ((torch.arange(7), "7"), (torch.arange(0), "0")):  # noqa: B007
         with pytest.raises(IndexError, match=rf"shape \({error},\)"):
             ext.flex_attention(*qkv, score_mod)
+
+
+@pytest.mark.parametrize("bits", range(11, 33, 3))
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_quick_proof_of_32_bits_admits_no_product_that_overflows(bits, sign):
+    def fits(number, table, keys):
+        def mask_mod(b, h, i, j):
+            return (j + number) * (table[0 * i] + j) > 0
+
+        mods, captures = tracer.trace(None, mask_mod, torch.float32, table.device)
+        return launch.integers_fit_32_bits(parse(mods), captures, (1, 1, 1, keys))
+
+    large, small = sign * 2**bits, 2**12
+    assert fits(large, torch.tensor([small]), 1) == (bits + 12 < 31)
+    assert fits(small, torch.tensor([large]), 1) == (bits + 12 < 31)
+    assert fits(0, torch.tensor([0]), 2**bits) == (2 * bits < 31)
 
 
 def test_a_mod_with_an_effect_runs_once_for_each_call(qkv):

@@ -151,6 +151,9 @@ def test_attributes_wherever_they_are_kept():
             return elsewhere[0]
 
     class Intercepting:
+        def __init__(self):
+            self.max = 0
+
         def __getattribute__(self, name):
             return elsewhere[0]
 
@@ -170,14 +173,14 @@ def test_attributes_wherever_they_are_kept():
             assert_noticed(read(owner), lambda: elsewhere.insert(0, len(elsewhere) + 1))
 
 
-def test_an_attribute_after_a_branch_is_not_taken_for_that_of_the_last_name():
-    table, is_first = torch.ones(2), True
-
-    def mod(score, b, h, i, j):
-        return score + (table if is_first else math).e
-
-    table.e = 1
-    assert_noticed(mod, lambda: setattr(table, "e", 2))
+def test_an_attribute_that_does_not_follow_a_name_directly():
+    table, is_first, settings = torch.ones(2), True, types.SimpleNamespace(shift=0)
+    for mod in (
+        lambda score, b, h, i, j: score + (table if is_first else settings).shift,
+        lambda score, b, h, i, j: score + [table][0].shift,
+    ):
+        table.shift = 1
+        assert_noticed(mod, lambda: setattr(table, "shift", 2))
 
 
 @pytest.mark.parametrize(
@@ -276,13 +279,13 @@ def test_effects_happen_on_every_call():
 
     def rebinding(score, *indices):
         nonlocal count
-        count += 1
+        count = 1
         return score
 
     def rebinding_inside(score, *indices):
         def inner():
             nonlocal count
-            count += 1
+            count = 1
 
         return inner() or score
 
@@ -298,9 +301,15 @@ def test_effects_happen_on_every_call():
 
         return mod
 
-    appending = lambda score, *indices: log.append(1) or score  # noqa: E731
-    mods = (rebinding, rebinding_inside, storing, adding_to(total, 1))
-    for mod in (*mods, appending, adding_to(log, [1])):
+    class Logging:
+        nothing = property(lambda self: log.append(1))
+
+    logging = Logging()
+    for mod in (
+        *(rebinding, rebinding_inside, storing, adding_to(total, 1), adding_to(log, [1])),
+        lambda score, *indices: log.append(1) or score,
+        lambda score, *indices: logging.nothing or score,
+    ):
         for _ in range(3):
             count = holder.count = 0
             log.clear()
