@@ -1,6 +1,6 @@
 """The arguments of each attention op, listed once.
 
-The schema, what autograd saves and the key of a prepared call all derive from these classes.
+The schema and what autograd saves derive from these classes.
 Exported programs hold them, so a new field goes at the end and needs a default.
 """
 
