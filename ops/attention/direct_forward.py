@@ -24,7 +24,7 @@ from torch_npu_ext.meta.attention.block_lists import MAX_LENGTH
 from torch_npu_ext.mods.graph import Captures
 from torch_npu_ext.ops.attention.jobs import choose_route, eager_job
 
-_MAX_KEYS = 64
+_MAX_KEYS = 256
 _MAX_UNDER_A_KEY = 8
 
 
