@@ -25,7 +25,7 @@ class Emulated:
         monkeypatch.setattr(route, "launch", self.launch)
         monkeypatch.setattr(varlen, "launch", self.launch)
         monkeypatch.setattr(launch, "kernel_function", self.kernel_function)
-        monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
+        monkeypatch.setattr(launch, "openmp_entry", lambda: 0)
 
     def launch(self, spec, arguments, captures, pairs):
         tensors = [

@@ -15,7 +15,7 @@ from torch_npu_ext.jit.toolchain import Toolchain, host_toolchain
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_every_task_takes_every_step_and_reads_every_number(has_openmp, monkeypatch):
     if not has_openmp:
-        monkeypatch.setattr(probes, "_openmp_entry", lambda: 0)
+        monkeypatch.setattr(probes, "openmp_entry", lambda: 0)
     loops = probes.Probes(host_toolchain())
     # The lanes start at 1 on average, and each step multiplies them by 1 + FACTOR.
     lanes = loops.flop_per_task / 2 / probes.STEPS

@@ -106,7 +106,7 @@ def test_avx2_widens_16_bit_inputs(build_with, dtype):
 
 
 def test_without_openmp(monkeypatch):
-    monkeypatch.setattr(launch, "_openmp_entry", lambda: 0)
+    monkeypatch.setattr(launch, "openmp_entry", lambda: 0)
     exercise(torch.float32)
 
 

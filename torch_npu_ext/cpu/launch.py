@@ -107,7 +107,7 @@ def pack(
     in_order: dict[str, Any] = {**_zeroed_members(spec), **arguments}
     assert len(in_order) == len(_zeroed_members(spec)), "a path is misspelt"
     starts: dict[str, int] = {}
-    words = [_openmp_entry(), 0, 0, 0]
+    words = [openmp_entry(), 0, 0, 0]
     for path, argument in in_order.items():
         if type(argument) is tuple:
             words += argument
@@ -165,7 +165,7 @@ def kernel_function(spec: KernelSpec) -> Callable[[bytes], None]:
 
 
 @functools.cache
-def _openmp_entry() -> int:
+def openmp_entry() -> int:
     """The address of GOMP_parallel in torch's OpenMP runtime, or 0 if it has none."""
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
         if entry := getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None):
@@ -174,7 +174,7 @@ def _openmp_entry() -> int:
 
 
 def thread_pool_name() -> str:
-    return "torch's OpenMP pool" if _openmp_entry() else "pthreads"
+    return "torch's OpenMP pool" if openmp_entry() else "pthreads"
 
 
 def integers_fit_32_bits(

@@ -4,7 +4,6 @@ Each step of decoding has more keys and other positions. So the number of keys, 
 and values, and the sizes, strides and numbers that the mods capture are no part of a form.
 """
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -42,7 +41,6 @@ class PreparedForward:
         self._rows = call.extents[:3]
         self._out, self._row = ((tuple(t.shape), t.stride(), t.dtype) for t in results[:2])
         self._is_large = is_worth_huge_pages(results.out)
-        self._row_sums = ctypes.c_int64 * ((results.row_sum.nbytes + 7) // 8)
         # The layers of a model repeat it. It is replaced as a whole, since threads may share it.
         self._last: _Fitted = ([], (), self._packed, -1)
 
@@ -84,10 +82,7 @@ class PreparedForward:
         for tensor in lists:
             addresses.append(tensor.data_ptr())
         if only_out:
-            # The kernel can leave out lse and row_max, but needs room for the sums. A ctypes array
-            # is far cheaper to make than a tensor.
-            unwanted = self._row_sums()
-            addresses += out.data_ptr(), 0, 0, ctypes.addressof(unwanted)
+            addresses += out.data_ptr(), 0, 0, 0
         else:
             results += [empty_on_cpu(*self._row) for _ in range(3)]
             addresses += map(Tensor.data_ptr, results)

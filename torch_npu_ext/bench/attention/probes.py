@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu_ext.cpu.launch import _openmp_entry
+from torch_npu_ext.cpu.launch import openmp_entry
 from torch_npu_ext.jit.cache import load_library
 from torch_npu_ext.jit.sources import SHARED_HEADERS, assert_mirrored, header
 from torch_npu_ext.jit.toolchain import Toolchain
@@ -59,7 +59,7 @@ class Probes:
 def _run(loop: Any, tasks: int, size: int, numbers: Tensor) -> Tensor:
     results, threads = torch.zeros(tasks), torch.get_num_threads()
     job = ctypes.byref(Job(tasks, size, numbers.data_ptr(), results.data_ptr(), 0))
-    if entry := _openmp_entry():
+    if entry := openmp_entry():
         # Other threads would have to share the cores with these, which spin for a while when idle.
         _PARALLEL(entry)(ctypes.cast(loop, _POINTER), job, threads, 0)
     else:
