@@ -41,11 +41,11 @@ class Target(NamedTuple):
 def targets():
     """Both compilers, on each instruction set that this machine can run or emulate."""
     host = toolchain.host_instruction_set()
-    native = dict.fromkeys([host, *["avx2"] * (host == "avx512"), "baseline"])
+    native = dict.fromkeys([host, *["avx2"] * ("avx512" in host), "baseline"])
     found = [Target(compiler, name) for name in native for compiler in ("g++", "clang++")]
     if platform.machine() == "x86_64":
         for compiler in ("aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"):
-            found.append(Target(f"{compiler} -static", "neon", ("qemu-aarch64",)))
+            found.append(Target(f"{compiler} -static", "neon_bf16", ("qemu-aarch64",)))
     return found
 
 

@@ -97,7 +97,7 @@ def test_compilers_and_the_baseline(build_with, compiler, instruction_set, dtype
 
 @pytest.mark.other_compilers
 @pytest.mark.quick
-@pytest.mark.skipif(host_instruction_set() != "avx512", reason="needs a host wider than AVX2")
+@pytest.mark.skipif("avx512" not in host_instruction_set(), reason="needs a host wider than AVX2")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_avx2_widens_16_bit_inputs(build_with, dtype):
     build_with("g++", "avx2")
@@ -134,16 +134,26 @@ def test_avx512_builds_with_its_own_registers(compiler, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("machine", "capability", "chosen"),
+    ("machine", "capability", "cpuinfo", "chosen"),
     [
-        ("x86_64", "AVX512", "avx512"),
-        ("x86_64", "AVX2", "avx2"),
-        ("x86_64", "DEFAULT", "baseline"),
-        ("aarch64", "SVE256", "neon"),
-        ("ppc64le", "VSX", "baseline"),
+        ("x86_64", "AVX512", "flags\t\t: fma avx512f", "avx512"),
+        ("x86_64", "AVX512", "flags\t\t: fma avx512_bf16 avx512f", "avx512_bf16"),
+        ("x86_64", "AVX512", "flags\t\t: avx512_bf16 amx_bf16", "avx512"),
+        ("x86_64", "AVX2", "flags\t\t: fma avx512_bf16", "avx2"),
+        ("x86_64", "DEFAULT", "", "baseline"),
+        ("aarch64", "SVE256", "Features\t: fp asimd svebf16", "neon"),
+        ("aarch64", "DEFAULT", "Features\t: fp asimd i8mm bf16", "neon_bf16"),
+        ("arm64", "DEFAULT", None, "neon"),
+        ("ppc64le", "VSX", "", "baseline"),
     ],
 )
-def test_the_instruction_set_follows_the_host(machine, capability, chosen, monkeypatch):
+def test_the_instruction_set_follows_the_host(
+    machine, capability, cpuinfo, chosen, monkeypatch, tmp_path
+):
+    if cpuinfo is not None:
+        (tmp_path / "cpuinfo").write_text(f"processor\t: 0\n{cpuinfo}\n")
+    monkeypatch.setattr(toolchain, "_CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(toolchain, "processor_features", toolchain.processor_features.__wrapped__)
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: capability)
     assert host_instruction_set() == chosen
@@ -154,12 +164,13 @@ def test_the_instruction_set_follows_the_host(machine, capability, chosen, monke
     ("compiler", "instruction_set", "emulator", "dtype"),
     [
         ("aarch64-linux-gnu-g++", "neon", ["qemu-aarch64"], torch.float32),
-        ("aarch64-linux-gnu-g++", "neon", ["qemu-aarch64"], torch.bfloat16),
+        ("aarch64-linux-gnu-g++", "neon", ["qemu-aarch64", "-cpu", "cortex-a72"], torch.bfloat16),
+        ("aarch64-linux-gnu-g++", "neon_bf16", ["qemu-aarch64", "-cpu", "max"], torch.bfloat16),
         pytest.param(
             "g++", "baseline", ["qemu-x86_64", "-cpu", "qemu64"], torch.float32, marks=on_x86
         ),
     ],
-    ids=["aarch64-float32", "aarch64-bfloat16", "x86-without-avx"],
+    ids=["aarch64-float32", "aarch64-bfloat16", "aarch64-pairs", "x86-without-avx"],
 )
 def test_other_processors_under_qemu(
     compiler, instruction_set, emulator, dtype, monkeypatch, tmp_path
@@ -183,16 +194,18 @@ def test_neon_widens_float16(monkeypatch, tmp_path):
 
 
 @pytest.mark.other_compilers
-def test_no_access_strays_outside_its_tensor(monkeypatch, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.long_with("bfloat16")
+def test_no_access_strays_outside_its_tensor(dtype, monkeypatch, tmp_path):
     require_compilers("g++")
     emulated = Emulated(
         tmp_path, Toolchain(("g++", "-fsanitize=address"), "", host_instruction_set())
     )
     emulated.install(monkeypatch)
-    exercise(torch.float32)
-    exercise_ragged(torch.float32)
+    exercise(dtype)
+    exercise_ragged(dtype)
     for lengths, depth in (((5, 1), 1), ((97, 129), 33), ((2, 130), 8)):
-        check(CPP.attention(), make_qkv(*lengths, depth=depth), None, causal)
+        check(CPP.attention(), make_qkv(*lengths, depth=depth, dtype=dtype), None, causal)
 
 
 @pytest.mark.parametrize(
