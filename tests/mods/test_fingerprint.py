@@ -10,6 +10,8 @@ import weakref
 import pytest
 import torch
 from harness import causal
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 from torch.overrides import TorchFunctionMode
 
@@ -232,6 +234,16 @@ def test_tensors_that_are_swapped_resized_converted_or_learned():
         setter(mod, "first")(second),
         setter(mod, "first")(torch.randn(8, 2)),
     )
+
+
+def test_a_tensor_of_symbolic_size_inside_a_transform():
+    def mods_of(table):
+        return tracer.trace(lambda score, b, h, i, j: score + table[j], None, torch.float32, CPU)[0]
+
+    found = []
+    tables = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(torch.ones(3, 8), static_shapes=False)
+    torch.vmap(lambda table: found.append(mods_of(table)) or table)(tables)
+    assert found == [mods_of(torch.ones(8))]
 
 
 def test_one_function_under_two_names_is_not_two_that_are_alike():

@@ -54,7 +54,11 @@ def trace(
         return _NO_MODS
     seen: list[Any] = []
     fingerprint = _fingerprint(score_mod, mask_mod, score_dtype, device, seen)
-    if kept := _kept.get(fingerprint):
+    try:
+        kept = _kept.get(fingerprint)
+    except TypeError:  # What vmap or grad wraps is a plain Tensor, but may have symbolic sizes.
+        fingerprint, kept = (), None
+    if kept:
         mods, numbers, places = kept
         if not places:
             return mods, numbers
