@@ -208,6 +208,12 @@ def test_what_is_computed_from_a_tensor_follows_its_contents(use):
     assert_noticed(lambda score, b, h, i, j: score + use(table, j), lambda: table.add_(1))
 
 
+def test_a_tensor_that_names_a_dimension():
+    table, dim = torch.ones(8, 2), torch.tensor(0)
+    assert_noticed(lambda score, b, h, i, j: score / table.size(dim), lambda: dim.fill_(1))
+    assert_noticed(lambda score, b, h, i, j: score / table.size(dim=dim), lambda: dim.fill_(0))
+
+
 def test_a_tensor_that_the_recorder_reads_as_an_option():
     table, flag = torch.ones(8, 2), torch.tensor(False)
 

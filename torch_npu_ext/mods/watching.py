@@ -34,6 +34,8 @@ class Watch(TorchFunctionMode):
             # torch has suspended the mode, but a meaning may read a tensor, such as for `dim=`.
             with self:
                 return StandIn.__torch_function__(func, types, args, kwargs)
-        if func not in _READERS_OF_METADATA:
+        kwargs = kwargs or {}
+        options = (*args[1:], *kwargs.values())  # `t.size(dim)` reads a `dim` that is a tensor.
+        if func not in _READERS_OF_METADATA or any(isinstance(each, Tensor) for each in options):
             self.saw_more = True
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
