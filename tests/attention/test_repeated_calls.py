@@ -237,6 +237,7 @@ def test_bad_input_meets_the_same_error_in_a_repeat(monkeypatch):
     changes = [
         *({name: bad} for name in ("query", "key") for bad in (None, nested, key.to_sparse())),
         *({"value": bad} for bad in (value[:, :, :7], value[0], value.double(), value.to("meta"))),
+        {"key": torch.fx.Proxy(torch.fx.Graph().placeholder("key"))},
         {"key": key[:, :, :7], "value": value[:, :, :7]},
         {**shared, "block_mask": None},
         *({"enable_gqa": False}, {"scale": "1"}, {"dropout_p": None}, {"dropout_p": 2}),

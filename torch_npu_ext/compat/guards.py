@@ -60,7 +60,8 @@ class TensorGuard:
 
     def admits(self, *values: Any) -> bool:
         for value in values:
-            if getattr(value, "is_nested", True):  # torch's check would end the process.
+            # torch's check would end the process. Of an fx Proxy, any attribute is a Proxy too.
+            if getattr(value, "is_nested", True) is not False:
                 return False
         if self._may_need_gradient and torch.is_grad_enabled():
             return False
