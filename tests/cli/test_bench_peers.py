@@ -1,5 +1,6 @@
 """Each peer of `bench attention` gets a right and fair form of the problem."""
 
+import ctypes
 import sys
 
 import pytest
@@ -63,6 +64,20 @@ def test_every_form_is_right(variant, setup, of_sdpa, of_onnxruntime):
 )
 def test_engines_are_right_in_16_bits(peer, dtype):
     assert right_forms(Problem("window", FEW._replace(dtype=dtype)), peer)
+
+
+def test_openvino_leaves_the_stack_for_signals_alone():
+    def stack_address():
+        described = (ctypes.c_void_p * 3)()
+        assert ctypes.CDLL(None).sigaltstack(None, described) == 0
+        return described[0]
+
+    first = Problem("full", FEW).forms("openvino")
+    before = stack_address()
+    second = Problem("full", FEW).forms("openvino")
+    assert stack_address() == before
+    del first, second
+    assert stack_address() == before
 
 
 def test_folded_sdpa_gives_the_gradients_of_cut_off_keys():

@@ -30,6 +30,15 @@ def library() -> ModuleType:
     return openvino
 
 
+@functools.cache
+def _core() -> Any:
+    """Each Core swaps in a stack for signal handlers, and swaps the earlier one back when it ends.
+
+    If several end in another order than the reverse, a freed one stays, and a signal crashes.
+    """
+    return library().Core()
+
+
 def forms(variant: Variant, query: Tensor, key: Tensor, value: Tensor) -> list[Form]:
     call = dense_calls(variant, query, key, value)[-1].ungrouped()
     return [_form(call, query.shape, keys_transposed) for keys_transposed in (False, True)]
@@ -53,7 +62,7 @@ def _form(call: DenseCall, shape: Sequence[int], keys_transposed: bool) -> Form:
         "ENABLE_HYPER_THREADING": True,  # Without it, it would stop at one thread for each core.
         "PERFORMANCE_HINT": "LATENCY",
     }
-    model = ov.Core().compile_model(ov.Model([node], parameters), "CPU", settings)
+    model = _core().compile_model(ov.Model([node], parameters), "CPU", settings)
     request = model.create_infer_request()
 
     def shared(tensor: Tensor) -> Any:
