@@ -72,13 +72,10 @@ class ForwardWorker {
     const Rows<Values> values = value_finder_.find(in_, in_.value, sequence_, strip_.kv_head, tile, next_tile);
     Right key_columns{}, value_rows{};
     bool prepared = false;
-    // While the products run, the next tile comes in from memory, spread over as many groups as the
-    // last tile served.
+    // While the products run, the next tile comes in from memory, a few rows for each group.
     i64 ahead = keys.next_tile;
     const i64 ahead_end = ahead + lesser<i64>(kTileKeys, sequence_.keys - next_tile);
 
-    const i64 pace = ceil_div(kTileKeys, greater(groups_before_, kTileKeys / kGroupRows / 2));
-    groups_before_ = 0;
 
     for (int r = 0; r < strip_.rows; r += kGroupRows) {
       if (r % kBundleRows == 0 && !visibility_.may_see(rows_ + r, lesser(kBundleRows, strip_.rows - r))) {
@@ -99,12 +96,12 @@ class ForwardWorker {
       if (is_first) start_group(r, count);
       multiply(count, {packed_queries_ + r * query_stride_, query_stride_}, key_columns, steps_over(in_.depth()),
                {scores_, kScoreStride, span.first_column(), span.end_column(), nullptr, Real(in_.scale)});
-      keys.prefetch(ahead, lesser(ahead + pace, ahead_end));
+      keys.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       const Real* keep = weigh<!IN_PAIRS>(r, count, span, scores_);
-      values.prefetch(ahead, lesser(ahead + pace, ahead_end));
+      values.prefetch(ahead, lesser(ahead + kGroupRows, ahead_end));
       weights_.multiply_by(scores_, count, value_rows, span,
                            {softmax_.weighted + r * width_, width_, 0, width_, is_first ? nullptr : keep}, spare_);
-      ahead += pace, ++groups_before_;
+      ahead += kGroupRows;
     }
   }
 
@@ -153,8 +150,7 @@ class ForwardWorker {
     return call_.out.data || call_.lse.data;  // Values of depth 0 leave `out` without an address.
   }
 
-  // Queries are packed when first needed, so that they can be fetched during the group before. The
-  // lines of the output are fetched too, or writing them would wait for memory.
+  // Queries are packed when first needed, so that they can be fetched during the group before.
   NOINLINE void start_group(int first_row, int count) {
     started_[first_row / kGroupRows] = true;
     for (int r = first_row, end = first_row + count; r < end;) {
@@ -163,9 +159,6 @@ class ForwardWorker {
       if (in_.is_decoding(sequence_)) copy_rows(run, in_.scale, decoded_queries_ + r * depth_);
       else pack_left(run, in_.scale, packed_queries_ + r * query_stride_);
       run.prefetch(kGroupRows, kGroupRows + run.count);
-      for (i64 row = 0; row < run.count; ++row) {
-        prefetch<kToL2>(call_.out.at(strip_.batch, rows_[r].head, sequence_.first_query + rows_[r].index + row), in_.value_depth());
-      }
       r += run.count;
     }
   }
@@ -227,7 +220,6 @@ class ForwardWorker {
   const Attention& in_;
   const BlockMap& map_;
   const i64 depth_, width_, query_stride_;
-  int groups_before_ = 0;  // that the last tile served
   Strip strip_;
   Sequence sequence_;
   TileFinder<Keys> key_finder_;
