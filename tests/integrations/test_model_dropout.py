@@ -93,9 +93,9 @@ def assert_learns(model, device, steps, rate):
 def test_they_learn_on_the_npu(mode, kind):
     with routes_taken() as taken:
         assert_learns(create(kind), mode.device, steps=5, rate=1e-2)
-    # T5 learns its bias, which the vendor's op cannot.
-    assert any(name.startswith("fused") for name in taken.backward)
-    assert ("portable" in taken.backward) == (kind == "t5")
+    # Each of T5's layers adds a floating bias, and with dropout that takes `portable`.
+    families = {name.partition("_")[0] for name in taken.backward}
+    assert families == {"portable" if kind == "t5" else "fused"}
 
 
 @may_take_portable
