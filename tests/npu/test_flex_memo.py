@@ -9,6 +9,7 @@ from oracle import reference
 
 import torch_npu_ext as ext
 from torch_npu_ext import sim
+from torch_npu_ext.npu import memo
 
 LENGTH = 64
 RUNS, OTHER_RUNS, RETURNING = (
@@ -98,12 +99,18 @@ def test_one_read_serves_every_layer_and_backward(npu, table):
     assert counted.host_reads == 1
 
 
+def allocated_without_memos():
+    """A new memo can push out those of earlier tests, which would then count as memory saved."""
+    memo._kept.clear()
+    gc.collect()
+    return torch.npu.memory_allocated()
+
+
 @pytest.mark.parametrize("captures", [True, False], ids=["with a table", "without"])
 def test_the_byte_mask_is_freed_with_the_mask(npu, captures):
     length = 512
     qkv = moved(make_qkv(length, grad=False), npu)
-    gc.collect()
-    before = torch.npu.memory_allocated()
+    before = allocated_without_memos()
     if captures:
         mask_mod = same_document((torch.arange(length) % 2).to(npu))
     else:
@@ -118,8 +125,7 @@ def test_masks_that_stay_alive_keep_at_most_twice_the_budget(npu, monkeypatch):
     monkeypatch.setenv("TORCH_NPU_EXT_BUDGET_MIB", "0.125")
     qkv = moved(make_qkv(256, grad=False), npu)
     masks = [same_document((torch.arange(256) % n).to(npu)) for n in range(2, 14)]
-    gc.collect()
-    before = torch.npu.memory_allocated()
+    before = allocated_without_memos()
     for mask_mod in masks:
         ext.flex_attention(*qkv, mask_mod=mask_mod)
     assert 0 < torch.npu.memory_allocated() - before <= 2 * 0.125 * 2**20
