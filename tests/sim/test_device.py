@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torch_npu_ext import sim
-from torch_npu_ext.compat.torch_import import TORCH
 
 
 def test_views_share_the_memory_of_their_base(npu):
@@ -202,8 +201,7 @@ def in_data_parallel():
             lambda: torch_npu.npu_dropout_gen_mask([8], 0.5, device="npu"),
             "operator .*DropOutGenMask",
         ),
-        # Older releases of torch_npu leave DataParallel to CUDA.
-        *[(in_data_parallel, "DataParallel. Use DistributedDataParallel")] * (TORCH >= (2, 13)),
+        (in_data_parallel, "DataParallel. Use DistributedDataParallel"),
         (lambda: torch.nn.GRU(4, 4).npu()(torch.ones(2, 1, 4).npu()), "_thnn_fused_gru_cell"),
         *[(lambda: torch.ones(2).npu().to_sparse(), "aten::_to_sparse")] * (not IS_FIRST_TORCH_NPU),
     ],

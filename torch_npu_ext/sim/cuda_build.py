@@ -14,6 +14,11 @@ from torch_npu_ext.compat.torch_npu import rival_accelerator
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 # c10's AcceleratorAllocatorConfig::getMutableKeys(). In torch 2.10 only its variable is exported.
 _KEYS = "N3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
+# The functions of torch._C with which nn.DataParallel moves tensors between cards.
+_TRANSFERS = (
+    *("_broadcast", "_broadcast_out", "_broadcast_coalesced"),
+    *("_scatter", "_scatter_out", "_gather", "_gather_out"),
+)
 
 
 def hide_gpus() -> str | None:
@@ -24,6 +29,13 @@ def hide_gpus() -> str | None:
         del os.environ[VISIBLE_GPUS]
         os.environ.update({} if visible is None else {VISIBLE_GPUS: visible})
     return rival
+
+
+def drop_transfers() -> None:
+    """torch_npu binds these names too. Behind CUDA's, its own would be overloads that never run."""
+    if torch.version.cuda:
+        for name in _TRANSFERS:
+            vars(torch._C).pop(name, None)
 
 
 @contextlib.contextmanager

@@ -94,6 +94,7 @@ def enable() -> None:
         os.environ["TASK_QUEUE_ENABLE"] = "0"
         # Otherwise a child process, such as a compile worker, would die in `import torch`.
         os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        cuda_build.drop_transfers()
         # On import, torch_npu prints that ASCEND_HOME_PATH is not set.
         with (
             contextlib.redirect_stdout(io.StringIO()),
